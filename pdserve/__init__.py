@@ -1,0 +1,59 @@
+"""Turn one GPU host into a disaggregated prefill/decode LLM service."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pdserve._version import __version__
+
+if TYPE_CHECKING:
+    from pdserve.deployment import Deployment, serve
+    from pdserve.errors import (
+        AlreadyRunningError,
+        NotRunningError,
+        PdserveError,
+        StartError,
+        TopologyError,
+        UsageError,
+    )
+    from pdserve.supervisor.status import Status
+    from pdserve.topology.builder import build_single_node_topology
+    from pdserve.topology.loader import load_topology
+    from pdserve.topology.model import SingleNodeTopology, WorkerSpec
+
+__all__ = [
+    "AlreadyRunningError",
+    "Deployment",
+    "NotRunningError",
+    "PdserveError",
+    "SingleNodeTopology",
+    "StartError",
+    "Status",
+    "TopologyError",
+    "UsageError",
+    "WorkerSpec",
+    "__version__",
+    "build_single_node_topology",
+    "load_topology",
+    "serve",
+]
+
+# Imported on first use: SGLang imports this package, for its plugin, in every process.
+_HOMES = {
+    "Deployment": "deployment",
+    "serve": "deployment",
+    "Status": "supervisor.status",
+    "build_single_node_topology": "topology.builder",
+    "load_topology": "topology.loader",
+    "SingleNodeTopology": "topology.model",
+    "WorkerSpec": "topology.model",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'pdserve' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"pdserve.{_HOMES.get(name, 'errors')}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

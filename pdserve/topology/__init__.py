@@ -1,0 +1,1 @@
+"""What should run: frozen values, and the one set of rules that makes them."""

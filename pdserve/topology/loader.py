@@ -1,0 +1,107 @@
+"""A topology from a YAML file."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pdserve.errors import Problem, TopologyError
+from pdserve.topology import spellings, yaml_file
+from pdserve.topology.model import Role, SingleNodeTopology
+from pdserve.topology.rules import Violation
+from pdserve.topology.schema import SECTIONS, TopologyFile
+from pdserve.topology.validate import validate
+from pdserve.topology.yaml_file import Document, KeyPath, dotted
+
+
+def load_topology(
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    engine: str | None = None,
+    env: Mapping[str, str] | None = None,
+) -> SingleNodeTopology:
+    """Read a topology file, or raise a `TopologyError` that lists every problem with its line.
+
+    `device`, `engine` and the variables in `env` win over the file's.
+    """
+    return load(Path(path), device=device, engine=engine, env=env or {})
+
+
+def load(
+    path: Path,
+    *,
+    device: str | None,
+    engine: str | None,
+    env: Mapping[str, str],
+    count_gpus: Callable[[], int] | None = None,
+) -> SingleNodeTopology:
+    """On CUDA, `count_gpus` gives the budget that the file leaves out."""
+    document = yaml_file.read(path)
+    if not isinstance(document.data, dict):
+        found = spellings.describe(document.data)
+        fix = "Start from a file in topologies/, or write `model: ...` and `direct: {count: 1}`."
+        raise TopologyError([Problem("", f"expected keys, got {found}", fix, document.file, 1)])
+    data = _tidy(document, document.data, (), ())
+
+    for key, value in (("device", device), ("engine", engine)):
+        if value is not None:
+            data[key] = value
+            document.lines.pop((key,), None)
+    _override_env(data, env)
+    _find_model(data, path.parent)
+    on_cuda = spellings.choice(data.get("device", "cuda")) == "cuda"
+    real = spellings.choice(data.get("engine", "sglang")) == "sglang"
+    if count_gpus and on_cuda and real and "gpu_budget" not in data and (count := count_gpus()):
+        data["gpu_budget"] = count
+    return validate(data, lambda violation: _locate(document, violation), document.duplicates)
+
+
+def _tidy(
+    document: Document, mapping: dict[str, Any], written: KeyPath, path: KeyPath
+) -> dict[str, Any]:
+    """Keys match whatever their case or hyphens, and a key with no value is no key."""
+    tidied: dict[str, Any] = {}
+    for spelling, value in mapping.items():
+        key = spelling.strip().lower().replace("-", "_")
+        old, new = (*written, spelling), (*path, key)
+        if key in tidied:
+            message = "duplicate key, given before in another spelling"
+            line = document.lines.get(old)
+            document.duplicates.append(
+                Problem(dotted(old), message, "Keep one.", document.file, line)
+            )
+            continue
+        if old != new and old in document.lines:
+            document.lines[new] = document.lines[old]
+        is_section = not path and key in SECTIONS and isinstance(value, dict)
+        tidied[key] = _tidy(document, value, old, new) if is_section else value
+    known = (SECTIONS[str(path[0])] if path else TopologyFile).model_fields
+    return {key: value for key, value in tidied.items() if value is not None or key not in known}
+
+
+def _override_env(data: dict[str, Any], env: Mapping[str, str]) -> None:
+    if not env:
+        return
+    roles = [data[role] for role in Role if isinstance(data.get(role), dict)]
+    for section in (data, *(role for role in roles if "env" in role)):
+        with contextlib.suppress(ValueError):  # validation reports the file's own mistake
+            own = spellings.environment(section.get("env", {}))
+            rest = {key: value for key, value in own.items() if key not in env}
+            section["env"] = rest | dict(env) if section is data else rest
+
+
+def _find_model(data: dict[str, Any], folder: Path) -> None:
+    """A relative folder is looked for beside the file first, so the file works from anywhere."""
+    with contextlib.suppress(ValueError, OSError):
+        beside = folder / spellings.name(data.get("model"))
+        if beside.exists():
+            data["model"] = os.path.abspath(beside)  # noqa: PTH100 - a link's name is the model's
+
+
+def _locate(document: Document, violation: Violation) -> Problem:
+    path = violation.path
+    prefixes = (path[:length] for length in range(len(path), 0, -1))
+    line = next((document.lines[prefix] for prefix in prefixes if prefix in document.lines), 1)
+    return Problem(dotted(path), violation.message, violation.fix, document.file, line)

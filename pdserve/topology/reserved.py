@@ -1,0 +1,89 @@
+"""Flags and variables that pdserve owns, and how to find a flag in any spelling.
+
+`engine/` and `router/` decide what the flags are set to. Their names are here because a topology
+that overrides one must be refused before anything is launched. Tests hold these tables against
+the installed parsers.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+_GPUS = "Use `gpus`."
+_ONE_HOST = "A topology runs on one host."
+_PLAIN_HTTP = "Workers speak plain HTTP, on loopback only."
+
+# Flag, with its aliases, to what to do instead.
+WORKER_FLAGS = {
+    "--model-path --model": "Use `model`.",
+    "--served-model-name": "Use `name`.",
+    "--revision": "Use `revision`: pdserve fetches the model itself.",
+    "--download-dir": "Set HF_HUB_CACHE in `env`: pdserve fetches the model itself.",
+    "--host": "Workers bind loopback. Clients connect to `router.host`.",
+    "--port": "Use `ports`, or `router.port` for clients.",
+    "--nccl-port": "pdserve picks a free one.",
+    "--tp-size --tensor-parallel-size": "Use `tp`.",
+    "--pp-size --pipeline-parallel-size": "A worker holds exactly `tp` GPUs. Raise `tp`.",
+    "--base-gpu-id": _GPUS,
+    "--gpu-id-step": _GPUS,
+    "--device": "Use `device`.",
+    "--trust-remote-code": "Use `trust_remote_code`.",
+    "--disaggregation-mode": "Put the worker under `prefill`, `decode` or `direct`.",
+    "--disaggregation-transfer-backend": "Use `transfer.backend`.",
+    "--disaggregation-bootstrap-port": "Use `ports.bootstrap`.",
+    "--disaggregation-ib-device": "Use `transfer.ib_device`.",
+    "--nnodes": _ONE_HOST,
+    "--node-rank": _ONE_HOST,
+    "--dist-init-addr --nccl-init-addr": _ONE_HOST,
+    "--config": "Put its settings in `args`, where they can be checked.",
+    "--api-key --admin-api-key": "A key in arguments shows in `ps`. " + _PLAIN_HTTP,
+    "--ssl-keyfile --ssl-certfile --grpc-mode --smg-grpc-mode": _PLAIN_HTTP,
+    "--help -h": "Run `sglang serve --help` yourself.",
+}
+
+ROUTER_FLAGS = {
+    "--host": "Use `router.host`.",
+    "--port": "Use `router.port`.",
+    "--prometheus-host --prometheus-port": "Metrics take a free loopback port; see `status`.",
+    "--worker-urls --prefill --decode --service-discovery": "pdserve registers the workers.",
+    "--pd-disaggregation --enable-igw --mini-lb": "The mode follows from the workers.",
+    "--shutdown-grace-period-secs": "Use `timeouts.drain`.",
+    "--control-plane-api-keys --api-key": "A key in arguments shows in `ps`.",
+    "--tls-cert-path --tls-key-path": "End TLS in a proxy in front of the router.",
+    "--help -h": "Run the router's --help yourself.",
+}
+
+WORKER_VARIABLES = {"CUDA_VISIBLE_DEVICES": "Use `gpus`, or set it for pdserve itself."}
+
+# Each makes Mooncake take another transport by being set at all, even to 0.
+NOT_RDMA_VARIABLES = ("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "MC_FORCE_MNNVL")
+RDMA_VARIABLES = {"MC_FORCE_HCA": "1", "MOONCAKE_PROTOCOL": "rdma"}
+
+
+def _spells(word: str, flag: str) -> bool:
+    """argparse takes `--flag=value` and any prefix. One that is ambiguous fails there anyway."""
+    written = word.partition("=")[0].replace("_", "-").lower()
+    return written == flag or (
+        len(written) > 2 and written[:2] == "--" and flag.startswith(written)
+    )
+
+
+def overrides(args: Sequence[str], owned: Mapping[str, str]) -> Iterator[tuple[int, str, str]]:
+    """The position, full name and remedy of each owned flag in `args`."""
+    remedies = {flag: remedy for flags, remedy in owned.items() for flag in flags.split()}
+    for index, word in enumerate(args):
+        if matches := [flag for flag in remedies if _spells(word, flag)]:
+            flag = min(matches, key=len)
+            yield index, flag, remedies[flag]
+
+
+def value_of(args: Sequence[str], *flags: str) -> str | None:
+    """What argparse would take for a flag: its last value. "" for a switch, None if absent."""
+    found = None
+    for word, following in zip(args, [*args[1:], ""], strict=False):
+        if any(_spells(word, flag) for flag in flags):
+            found = word.partition("=")[2] or ("" if following.startswith("--") else following)
+    return found
+
+
+def uses_dp_attention(args: Sequence[str]) -> bool:
+    size = value_of(args, "--attn-dp-size", "--attention-data-parallel-size")
+    return size not in (None, "1") or value_of(args, "--enable-dp-attention") is not None

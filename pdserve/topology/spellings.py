@@ -1,0 +1,175 @@
+"""The several ways in which people write one value, each turned into its one form."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pdserve.topology.yaml_file import Unquoted
+
+MAX_ARGUMENT_LENGTH = 32_768
+_SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"expected text, got {describe(value)}")
+    result = str(value)
+    if re.search("[\0\ud800-\udfff]", result):
+        raise ValueError("holds a NUL or a broken character")
+    if len(result) > MAX_ARGUMENT_LENGTH:
+        raise ValueError(f"longer than the limit of {MAX_ARGUMENT_LENGTH:,} characters")
+    return result
+
+
+def name(value: Any) -> str:
+    """Text that is shown and passed as one argument."""
+    result = text(value).strip()
+    if not result or result.startswith("-") or not result.isprintable():
+        raise ValueError(f"expected a name on one line that does not start with '-', got {value!r}")
+    if result[0] in "\u2018\u2019\u201c\u201d":
+        raise ValueError(f"{result} has typographic quotes; use plain ones")
+    return result
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    return "nothing" if value is None else f"{value!r:.60}"
+
+
+def choice(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {value}")
+    return value
+
+
+def seconds(value: Any) -> Any:
+    """A number of seconds, or one with a unit: `90s`, `30m`, `2h`."""
+    match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)", value.lower())
+    if match:
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+    return number(value)
+
+
+def host(value: Any) -> str:
+    result = text(value).strip().removeprefix("[").removesuffix("]").lower()
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(result))
+    if not re.fullmatch(r"(?![\d.]+$)[a-z0-9][a-z0-9-]{0,62}(\.[a-z0-9-]{1,63})*", result):
+        raise ValueError(f"expected an IP address or a host name with no port, got {value!r}")
+    return result
+
+
+def gpu_ids(value: Any) -> Any:
+    """A list, one id, or text as in `CUDA_VISIBLE_DEVICES`: `0,1,2`."""
+    if isinstance(value, str):
+        return re.split(r"[,;\s]+", value.strip(" ,;"))
+    if isinstance(value, int):
+        return [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else value
+
+
+def ib_device(value: Any) -> str:
+    """One device, a list of them, or a mapping from GPU id to either."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError('expected JSON such as {"0": "mlx5_0", "1": "mlx5_1"}') from None
+    if not isinstance(value, Mapping):
+        return _devices(value)
+    if not value or not all(re.fullmatch(r"[0-9]{1,4}", str(gpu)) for gpu in value):
+        raise ValueError("a mapping goes from GPU ids to devices, such as {0: mlx5_0, 1: mlx5_1}")
+    return json.dumps({int(gpu): _devices(devices) for gpu, devices in value.items()})
+
+
+def _devices(value: Any) -> str:
+    joined = ",".join(map(text, value)) if isinstance(value, list | tuple) else text(value)
+    names = re.split(r"[,;\s]+", joined.strip())
+    if joined.endswith(".json") or not all(re.fullmatch(r"\w[\w.-]*", n) for n in names):
+        raise ValueError(
+            f"expected RDMA device names such as mlx5_0, or a mapping by GPU, got {joined!r}"
+        )
+    return ",".join(names)
+
+
+def arguments(value: Any) -> tuple[str, ...]:
+    """A list, a mapping from flags to values, or one string split as a shell would."""
+    if isinstance(value, str):
+        return tuple(_split(value))
+    if isinstance(value, Mapping):
+        return tuple(word for flag, item in value.items() for word in _flag(text(flag), item))
+    if not isinstance(value, Iterable):
+        raise ValueError(f"expected a list, a mapping or one string, got {describe(value)}")
+    words: list[str] = []
+    for item in value:
+        word = _word(item)
+        # `- --flag value` on one line is one list item, and argparse would reject it.
+        words += _split(word) if re.match(r"--[\w-]+\s", word) else [word]
+    return tuple(words)
+
+
+def _split(line: str) -> list[str]:
+    try:
+        # Lines pasted from a launch script end in a backslash, which YAML may have folded.
+        return shlex.split(re.sub(r"(?<!\S)\\(?=\s|$)", " ", text(line)))
+    except ValueError as error:
+        raise ValueError(f"cannot split the arguments: {str(error).lower()}") from None
+
+
+def _flag(key: str, value: Any) -> list[str]:
+    flag = "--" + key.lstrip("-").replace("_", "-").lower()
+    if isinstance(value, Unquoted):
+        value = _SWITCHES.get(value.lower(), value)
+    if value is None or isinstance(value, bool):
+        return [] if value is False else [flag]
+    return [flag, *map(_word, value if isinstance(value, list | tuple) else [value])]
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, Mapping):
+        if any(str(key).startswith("--") for key in value):
+            raise ValueError("write the arguments as a list or as a mapping, not a mix of both")
+        return text(json.dumps(_typed(value), default=str))
+    return text(value)
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, Unquoted):
+        with contextlib.suppress(ValueError):
+            return json.loads(value.lower())
+    return value
+
+
+def environment(value: Any) -> dict[str, str]:
+    """A mapping, or a list of `NAME=value`. Errors never quote a value: it may be a secret."""
+    if isinstance(value, list | tuple) and all(isinstance(v, str) and "=" in v for v in value):
+        value = dict(item.split("=", 1) for item in value)
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a mapping such as {NCCL_DEBUG: INFO}, or a list of NAME=value")
+    for key, item in value.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(key)):
+            shown = re.split("[=:]", str(key))[0]
+            raise ValueError(f"{shown!r}: write NAME: value, the name in letters, digits and _")
+        if item is None:
+            raise ValueError(f'{key} has no value; write "" for an empty one')
+    return {key: text(item) for key, item in value.items()}
