@@ -1,0 +1,44 @@
+"""SGLang entry points that let its CUDA wheel serve on a CPU.
+
+SGLang loads these in every process on a host where pdserve is installed, so both do nothing
+unless `SGLANG_PLATFORM` names this plugin.
+"""
+
+import os
+from typing import Any
+
+_NAME = "pdserve_cpu"
+
+
+def _chosen() -> bool:
+    return os.environ.get("SGLANG_PLATFORM") == _NAME
+
+
+def platform() -> str | None:
+    """The platform class. Anything but None here would take over a GPU host."""
+    return "pdserve.child.cpu_platform.CpuPlatform" if _chosen() else None
+
+
+def hooks() -> None:
+    """Tell both transfer backends that the KV cache is in host memory."""
+    if not _chosen():
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(
+        "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender.__init__",
+        _send_plain_indices,
+        HookType.AFTER,
+    )
+    HookRegistry.register(
+        "sglang.srt.disaggregation.nixl.conn._normalize_kv_mem_kinds", _in_dram, HookType.AFTER
+    )
+
+
+def _send_plain_indices(_result: None, sender: Any, *_args: Any, **_kwargs: Any) -> None:
+    # The tensor path stages indices through a CUDA event, which kills a CPU prefill.
+    sender.supports_host_tensor_indices = False
+
+
+def _in_dram(kinds: list[str], *_args: Any, **_kwargs: Any) -> list[str]:
+    return ["DRAM"] * len(kinds)

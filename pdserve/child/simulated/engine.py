@@ -1,0 +1,136 @@
+"""Serves one request in its role. A prefill and a decode meet in a room at the bootstrap server."""
+
+import argparse
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.scheduler import Job, Scheduler
+
+_NO_TRANSFER = "2.2.2.2"
+_TIMEOUT = 300  # SGLang's, for both sides of a transfer
+
+
+class TransferError(Exception):
+    pass
+
+
+@dataclass
+class _Room:
+    decode_arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    kv: dict[str, Any] | None = None
+
+
+class Engine:
+    def __init__(self, settings: argparse.Namespace, faults: Faults) -> None:
+        self.settings = settings
+        self.faults = faults
+        self.scheduler = Scheduler(settings, faults)
+        self._identity = secrets.token_hex(8)
+        self._rooms: dict[int, _Room] = {}
+        self._prefills: dict[str, dict[str, Any]] = {}
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    async def generate(
+        self, prompt: list[int], count: int, body: dict[str, Any]
+    ) -> AsyncGenerator[tuple[int, float], None]:
+        mode = self.settings.mode
+        job = Job(prompt, 1 if mode == "prefill" else count)
+        alone = mode == "null" or body.get("bootstrap_host") == _NO_TRANSFER
+        try:
+            if alone:
+                await self.scheduler.admit(job)
+                self.scheduler.compute(job)
+            else:
+                await (self._send if mode == "prefill" else self._receive)(job, body)
+            for _ in range(job.wanted):
+                yield await job.output.get()
+        except (TimeoutError, aiohttp.ClientError) as error:
+            raise TransferError(f"KV transfer failed: {error!r}") from None
+        finally:
+            self.scheduler.release(job)
+
+    async def _send(self, job: Job, body: dict[str, Any]) -> None:
+        room = self._rooms.setdefault(body["bootstrap_room"], _Room())
+        try:
+            self.scheduler.bootstrapping.add(job)
+            await asyncio.wait_for(room.decode_arrived.wait(), _TIMEOUT)
+            self.scheduler.bootstrapping.discard(job)
+            await self.scheduler.admit(job)
+            self.scheduler.compute(job)
+            first = await job.output.get()
+            self.scheduler.transferring.add(job)
+            await asyncio.sleep(len(job.prompt) * self.settings.sim_transfer_ms / 1000)
+            room.kv = {"kv": job.kv, "first": first}
+            job.output.put_nowait(first)
+        finally:
+            room.over.set()
+            self._rooms.pop(body["bootstrap_room"], None)
+
+    async def _receive(self, job: Job, body: dict[str, Any]) -> None:
+        await self.scheduler.admit(job)
+        self.scheduler.transferring.add(job)
+        address = f"http://{body['bootstrap_host']}:{body['bootstrap_port']}"
+        async with asyncio.timeout(_TIMEOUT):
+            # As in SGLang, what a decode learns of a bootstrap address it keeps for good.
+            if address not in self._prefills:
+                async with self._session.get(f"{address}/route") as reply:
+                    self._prefills[address] = await reply.json()
+            prefill = self._prefills[address]
+            await self._suffer(prefill["port"])
+            asking = {
+                "room": body["bootstrap_room"],
+                "port": self.settings.port,
+                "of": prefill["id"],
+            }
+            async with self._session.post(
+                f"{address}/kv", json=asking, raise_for_status=True
+            ) as reply:
+                got = await reply.json()
+        self.scheduler.transferring.discard(job)
+        job.prefilled = len(job.prompt)
+        job.emit(*got["first"])
+        job.kv = got["kv"] + self.faults.has("corrupt-kv", prefill["port"])
+        self.scheduler.compute(job)
+
+    async def _suffer(self, peer: int) -> None:
+        if self.faults.has("failing-kv", peer):
+            raise TransferError("KV transfer failed: simulated fault")
+        if self.faults.has("broken-kv", peer):
+            await asyncio.Event().wait()
+
+    def bootstrap_server(self) -> web.Application:
+        async def route(_: web.Request) -> web.Response:
+            return web.json_response({"id": self._identity, "port": self.settings.port})
+
+        app = web.Application()
+        app.add_routes(
+            [web.get("/route", route), web.get("/health", route), web.post("/kv", self._kv)]
+        )
+        return app
+
+    async def _kv(self, request: web.Request) -> web.Response:
+        asking = await request.json()
+        if asking["of"] != self._identity:
+            await asyncio.Event().wait()  # it is talking to a process that has gone
+        try:
+            await self._suffer(asking["port"])
+        except TransferError:
+            raise web.HTTPBadGateway from None
+        room = self._rooms.setdefault(asking["room"], _Room())
+        room.decode_arrived.set()
+        try:
+            await room.over.wait()
+        finally:
+            self._rooms.pop(asking["room"], None)
+        if room.kv is None:
+            raise web.HTTPGone
+        corrupt = self.faults.has("corrupt-kv", asking["port"])
+        return web.json_response(room.kv | {"kv": room.kv["kv"] + corrupt})

@@ -1,0 +1,36 @@
+"""The simulated engine's command line: SGLang's, of which it reads a few flags, and `--sim-*`."""
+
+import argparse
+from pathlib import Path
+
+from pdserve.child.simulated.faults import KINDS
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="simulated engine", allow_abbrev=False)
+    add = parser.add_argument
+    add("--model-path", required=True)
+    add("--served-model-name", required=True)
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, required=True)
+    add("--tp-size", type=int, default=1)
+    add("--disaggregation-mode", dest="mode", default="null")
+    add("--disaggregation-bootstrap-port", dest="bootstrap_port", type=int)
+    add("--page-size", type=int, default=1)
+    add("--kv-cache-dtype", default="auto")
+    add("--max-total-tokens", type=int, default=262144)
+    add("--max-running-requests", type=int, default=256)
+    add("--chunked-prefill-size", type=int, default=8192)
+    add("--sim-start-seconds", type=float, default=0)
+    add("--sim-step-ms", type=float, default=4, help="any step")
+    add("--sim-prefill-ms", type=float, default=0.05, help="more for each prompt token")
+    add("--sim-decode-ms", type=float, default=0.1, help="more for each request in the batch")
+    add("--sim-transfer-ms", type=float, default=0.005, help="for each token moved")
+    add("--sim-fault", choices=KINDS, help="from the start")
+    add("--sim-fault-file", type=Path, help="the same, if this file exists and names one")
+    settings, unknown = parser.parse_known_args(argv)
+    if mistyped := [word for word in unknown if word.startswith("--sim")]:
+        parser.error(f"unrecognized arguments: {' '.join(mistyped)}")
+    if settings.sim_fault_file and settings.sim_fault_file.exists():
+        settings.sim_fault = settings.sim_fault_file.read_text().strip() or None
+    return settings

@@ -1,0 +1,1 @@
+"""SGLang: its command line, its HTTP API and its logs."""

@@ -1,0 +1,133 @@
+"""A worker's HTTP API."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from pdserve.host import http
+
+# SGLang's sentinel for "run this without a peer". It is never connected to.
+_NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
+
+
+@dataclass(frozen=True)
+class Load:
+    """A scheduler's own report. It renews it at each step, and every second when idle."""
+
+    beat: float | None  # changes whenever the scheduler's loop turns
+    work: float  # grows whenever it computes
+    queued: int  # requests that wait their turn behind others
+    sending: int  # requests whose KV is on its way out
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class WorkerClient:
+    session: aiohttp.ClientSession
+    url: str
+
+    async def _get(self, path: str) -> Any:
+        async with self.session.get(self.url + path) as response:
+            await http.check(response)
+            return json.loads(await response.read() or "null")
+
+    async def check_health(self) -> None:
+        """Passes once warm-up is over, even if the KV path is broken."""
+        await self._get("/health")
+
+    async def kv_layout(self) -> dict[str, str]:
+        """What must be equal on both sides of a transfer, as the engine has resolved it."""
+        info = await self._get("/server_info")
+        dtype = str(info.get("kv_cache_dtype")).replace("bf16", "bfloat16")
+        return {"page size": str(info.get("page_size"))} | (
+            {} if dtype == "auto" else {"KV dtype": dtype}
+        )
+
+    async def load(self) -> Load:
+        ranks = (await self._get("/v1/loads"))["loads"]
+
+        def total(section: str, *keys: str) -> int:
+            return sum((rank.get(section) or {}).get(key, 0) for rank in ranks for key in keys)
+
+        prefilled = sum(rank.get("total_prefill_uncached_tokens", 0) for rank in ranks)
+        decoded = sum((rank.get("decode_moments") or [0])[0] for rank in ranks)
+        return Load(
+            beat=min((rank["timestamp"] for rank in ranks), default=None),
+            work=prefilled + decoded,
+            queued=total("queues", "waiting", "retracted")
+            + total("disaggregation", "decode_prealloc_queue_reqs"),
+            sending=total("disaggregation", "prefill_inflight_queue_reqs"),
+        )
+
+    async def generate(
+        self,
+        prompt: Sequence[int],
+        count: int,
+        on_token: Callable[[], object],
+        *,
+        scored: bool = False,
+        rendezvous: dict[str, Any] | None = None,
+    ) -> Generation:
+        """Greedy tokens. A prefill and a decode that get the same `rendezvous` share the work."""
+        body = _request(prompt, count) | {"stream": True, "return_logprob": scored}
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        async with self.session.post(
+            self.url + "/generate", json=body | (rendezvous or {})
+        ) as reply:
+            await http.check(reply)
+            async for line in reply.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                chunk = _checked(json.loads(line[6:]))
+                meta = chunk["meta_info"]
+                # A chunk holds all tokens so far, or with incremental output only the new ones.
+                start = meta["completion_tokens"] - len(chunk["output_ids"])
+                tokens[start:] = chunk["output_ids"]
+                logprobs[start:] = _numbers(meta.get("output_token_logprobs") or [])
+                on_token()
+        return Generation(tokens, logprobs)
+
+    async def score(self, tokens: Sequence[int]) -> list[float]:
+        """A prefill's log-probability of each token after the first, with no transfer involved.
+
+        Asking from position 0 keeps the prefix cache out of it.
+        """
+        body = _request(tokens, 1) | {"return_logprob": True, "logprob_start_len": 0}
+        async with self.session.post(self.url + "/generate", json=body | _NO_TRANSFER) as reply:
+            await http.check(reply)
+            return _numbers(_checked(await reply.json())["meta_info"]["input_token_logprobs"][1:])
+
+
+def rendezvous(host: str, bootstrap_port: int, room: int) -> dict[str, Any]:
+    return {"bootstrap_host": host, "bootstrap_port": bootstrap_port, "bootstrap_room": room}
+
+
+def _request(prompt: Sequence[int], count: int) -> dict[str, Any]:
+    sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
+    return {"input_ids": list(prompt), "sampling_params": sampling}
+
+
+def _numbers(entries: list[Any]) -> list[float]:
+    """JSON has no NaN, so the engine sends null for one."""
+    return [float("nan") if entry[0] is None else entry[0] for entry in entries]
+
+
+def _checked(chunk: dict[str, Any]) -> dict[str, Any]:
+    """Once a stream has begun, a failure arrives inside it, under HTTP 200."""
+    finish = chunk.get("meta_info", {}).get("finish_reason") or {}
+    error = chunk.get("error") or (finish if finish.get("type") == "abort" else None)
+    if error:
+        status = error.get("status_code") or error.get("code")
+        raise http.RefusedError(
+            status if isinstance(status, int) else 500, str(error.get("message"))
+        )
+    return chunk

@@ -1,0 +1,185 @@
+"""A worker's command line and environment. Pure: the host's facts come in as `Setting`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pdserve.engine import devices
+from pdserve.engine.install import Backend
+from pdserve.host.spec import ProcessSpec, no_proxy, python_module
+from pdserve.topology import reserved
+from pdserve.topology.model import Role, SingleNodeTopology, WorkerSpec
+
+# DP attention takes the address it is given and the next six ports (sglang#30833).
+DP_ATTENTION_PORTS = 7
+
+_ENV = {
+    # The router keeps idle connections for 50 s, the engine for 5 s (sglang#20851).
+    "SGLANG_TIMEOUT_KEEP_ALIVE": "75",
+    # Otherwise /health generates a token and takes a second at least. We prove by other means.
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+}
+_MOONCAKE_ENV = {
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # or TCP transfers use up the ports (sglang#31208)
+    "SGLANG_ENABLE_FAILED_SESSION_PROBE": "1",  # or a peer stays blacklisted (sglang#13054)
+}
+_CPU_FLAGS = {
+    "--attention-backend": ["torch_native"],
+    "--max-total-tokens": ["8192"],
+    "--disable-overlap-schedule": [],
+    "--sleep-on-idle": [],
+    # A CPU is slow: keep each step short and reported, so that work is not taken for a hang.
+    "--chunked-prefill-size": ["512"],
+    "--load-snapshot-publish-interval": ["1"],
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the host adds to a topology."""
+
+    executable: str
+    backend: Backend
+    gpus: tuple[str, ...]  # how CUDA names each GPU id
+    cpus: tuple[int, ...]
+    inherited: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class WorkerPorts:
+    http: int
+    nccl: int
+    bootstrap: int | None = None
+    dp_attention: int | None = None
+
+    def all(self) -> tuple[int, ...]:
+        first = self.dp_attention
+        block = range(first, first + DP_ATTENTION_PORTS) if first else ()
+        return (self.http, *([self.bootstrap] if self.bootstrap else []), self.nccl, *block)
+
+
+def worker_process(
+    topology: SingleNodeTopology,
+    worker: WorkerSpec,
+    ports: WorkerPorts,
+    setting: Setting,
+    model_folder: str | None,
+) -> ProcessSpec:
+    """`model_folder` is None until a hub model has been fetched."""
+    simulated = topology.engine == "simulated"
+    extra = topology.args_for(worker.role)
+    selection = devices.select(worker.gpu_ids, len(setting.gpus))
+    on_cuda = topology.device == "cuda"
+
+    flags: dict[str, list[str]] = {
+        "--model-path": [model_folder or topology.model_path],
+        "--served-model-name": [topology.model_name],
+        "--host": [worker.host],
+        "--port": [str(ports.http)],
+        "--nccl-port": [str(ports.nccl)],  # a random one can be lost in a race (sglang#37215)
+        "--tp-size": [str(worker.tp_size)],
+    }
+    if on_cuda:
+        flags["--base-gpu-id"] = [str(selection.base)]
+        if selection.step != 1:
+            flags["--gpu-id-step"] = [str(selection.step)]
+    else:
+        flags["--device"] = ["cpu"]
+    if ports.dp_attention:
+        flags["--dist-init-addr"] = [f"{worker.host}:{ports.dp_attention}"]
+    if topology.trust_remote_code:
+        flags["--trust-remote-code"] = []
+    if worker.role is not Role.DIRECT:
+        order = selection.order if on_cuda else worker.gpu_ids
+        flags |= _transfer_flags(topology, worker.role, ports, setting.backend, order)
+    for flag, values in _default_flags(topology, worker.role).items():
+        if reserved.value_of(extra, flag) is None:
+            flags[flag] = values
+
+    env = _default_env(topology, worker, setting) | topology.env_for(worker.role)
+    env |= no_proxy(worker.host, {**setting.inherited, **env})
+    if on_cuda and not simulated:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(setting.gpus[gpu] for gpu in selection.order)
+    forced = topology.force_rdma and worker.role is not Role.DIRECT
+    if forced:
+        # Without MC_FORCE_HCA, Mooncake reports success on a missing device and uses TCP.
+        env |= reserved.RDMA_VARIABLES
+
+    program = (
+        python_module("pdserve.child.simulated") if simulated else (setting.executable, "serve")
+    )
+    words = (word for flag, values in flags.items() for word in (flag, *values))
+    return ProcessSpec(
+        id=worker.worker_id,
+        role=str(worker.role),
+        argv=(*program, *words, *extra),
+        env=env,
+        unset=reserved.NOT_RDMA_VARIABLES if forced else (),
+        ports=ports.all(),
+        gpu_ids=worker.gpu_ids,
+        unresolved=() if model_folder else ("--model-path",),
+    )
+
+
+def _tcp_only(topology: SingleNodeTopology, backend: Backend) -> bool:
+    return backend == "mooncake" and topology.device == "cpu" and not topology.ib_device
+
+
+def transport(topology: SingleNodeTopology, backend: Backend) -> str:
+    """What the KV cache travels over, where the launch leaves the backend no choice."""
+    if topology.engine == "simulated":
+        return "simulated"
+    if topology.force_rdma:
+        return "rdma"
+    return "tcp" if _tcp_only(topology, backend) else "unknown"
+
+
+def _transfer_flags(
+    topology: SingleNodeTopology,
+    role: Role,
+    ports: WorkerPorts,
+    backend: Backend,
+    order: tuple[int, ...],
+) -> dict[str, list[str]]:
+    name: str = "mooncake_tcp" if _tcp_only(topology, backend) else backend
+    flags = {"--disaggregation-mode": [str(role)], "--disaggregation-transfer-backend": [name]}
+    if ports.bootstrap:
+        flags["--disaggregation-bootstrap-port"] = [str(ports.bootstrap)]
+    if topology.ib_device:
+        flags["--disaggregation-ib-device"] = [devices.ib_device_for(topology.ib_device, order)]
+    return flags
+
+
+def _default_flags(topology: SingleNodeTopology, role: Role) -> dict[str, list[str]]:
+    """Flags that the user's own arguments replace."""
+    flags = {"--uvicorn-access-log-exclude-prefixes": ["/health", "/v1/loads"]}
+    if topology.device == "cpu" and topology.engine == "sglang":
+        flags |= _CPU_FLAGS
+        if role is Role.DECODE:
+            flags["--disaggregation-decode-retraction-backup"] = ["cpu_tensor"]
+    return flags
+
+
+def _default_env(
+    topology: SingleNodeTopology, worker: WorkerSpec, setting: Setting
+) -> dict[str, str]:
+    """The same for every role, so that all can share a fork server. The file's `env` wins."""
+    env = {**_ENV, "SGLANG_HOST_IP": worker.host}
+    if topology.prefill_workers and setting.backend == "mooncake":
+        env |= _MOONCAKE_ENV
+    if topology.engine == "simulated":
+        return env
+    # Torch's process groups otherwise listen on the address of the host's name.
+    polite = {"GLOO_SOCKET_IFNAME": "lo"}
+    if topology.device == "cpu":
+        env["SGLANG_PLATFORM"] = "pdserve_cpu"
+        env["CUDA_VISIBLE_DEVICES"] = ""  # on a GPU host, nothing may start CUDA before a fork
+        ranks = sum(worker.tp_size for worker in topology.workers)
+        polite["OMP_NUM_THREADS"] = str(max(1, len(setting.cpus) // ranks))
+        # SGLang refuses more ranks than NUMA nodes unless each is given its cores.
+        widest = max(worker.tp_size for worker in topology.workers)
+        if widest > 1:
+            shares = (setting.cpus[rank % len(setting.cpus) :: widest] for rank in range(widest))
+            polite["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, s)) for s in shares)
+    elif "CUDA_VISIBLE_DEVICES" not in setting.inherited:
+        polite["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that GPU ids are those of nvidia-smi
+    return env | {name: value for name, value in polite.items() if name not in setting.inherited}

@@ -1,0 +1,33 @@
+"""Points a worker at its GPUs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Selection:
+    """SGLang gives rank r the device `base + r * step` of the mask."""
+
+    order: tuple[int, ...]  # GPU ids, in the order of the worker's mask
+    base: int
+    step: int
+
+
+def select(gpu_ids: Sequence[int], visible: int) -> Selection:
+    """Every worker sees every GPU, as in SGLang's own PD tests: a mask of its own GPUs alone can
+    hide its peers from CUDA IPC. Ids that are not evenly spaced move to the front of the mask.
+    """
+    step = gpu_ids[1] - gpu_ids[0] if len(gpu_ids) > 1 else 1
+    if step > 0 and list(gpu_ids) == [gpu_ids[0] + rank * step for rank in range(len(gpu_ids))]:
+        return Selection(tuple(range(visible)), gpu_ids[0], step)
+    others = (gpu for gpu in range(visible) if gpu not in gpu_ids)
+    return Selection((*gpu_ids, *others), 0, 1)
+
+
+def ib_device_for(ib_device: str, order: Sequence[int]) -> str:
+    """SGLang keys a per-GPU mapping by position in the worker's mask; users key it by GPU id."""
+    if not ib_device.startswith("{"):
+        return ib_device
+    by_gpu = json.loads(ib_device)
+    return json.dumps({i: by_gpu[str(gpu)] for i, gpu in enumerate(order) if str(gpu) in by_gpu})

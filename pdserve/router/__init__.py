@@ -1,0 +1,1 @@
+"""`sglang-router` and `smg`, behind one command line and one client."""

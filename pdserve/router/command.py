@@ -1,0 +1,49 @@
+"""A router's command line and environment."""
+
+import math
+from collections.abc import Mapping
+
+from pdserve.host.spec import ProcessSpec, no_proxy, python_module
+from pdserve.topology import reserved
+from pdserve.topology.model import LOOPBACK, SingleNodeTopology
+
+ROUTER = "router"
+METRICS_PORT = 29000
+
+_MODULES = {"sglang-router": "sglang_router.launch_router", "smg": "smg.launch_router"}
+# The user's own arguments replace these.
+_DEFAULTS = {
+    "--log-level": ["warn"],  # `info` writes two lines for every request
+    "--worker-startup-check-interval": ["1"],
+    "--worker-startup-timeout-secs": ["5"],  # it is only given workers that are up
+    # The supervisor decides who is healthy. The router's checks take a busy worker for a dead
+    # one, and its breaker shuts a good decode out for 60 s when the prefill beside it dies.
+    "--disable-health-check": [],
+    "--disable-circuit-breaker": [],
+}
+
+
+def router_process(
+    topology: SingleNodeTopology,
+    *,
+    host: str,
+    port: int,
+    metrics_port: int,
+    key: str,
+    inherited: Mapping[str, str],
+) -> ProcessSpec:
+    """The router starts with no workers. Each is added once it is proved."""
+    args = ["--host", f"[{host}]" if ":" in host else host, "--port", str(port)]
+    args += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
+    args += ["--shutdown-grace-period-secs", str(math.ceil(topology.timeouts.drain))]
+    env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(topology.workers[0].host, inherited)}
+    if topology.router_implementation == "smg":
+        args += ["--enable-igw", "--disable-tokenizer-autoload"]
+    elif topology.prefill_workers:
+        args += ["--pd-disaggregation"]
+    for flag, values in _DEFAULTS.items():
+        if reserved.value_of(topology.router_args, flag) is None:
+            args += [flag, *values]
+    module = _MODULES[topology.router_implementation]
+    argv = python_module("pdserve.child.router", module, *args, *topology.router_args)
+    return ProcessSpec(ROUTER, ROUTER, argv, env, ports=(port, metrics_port))
