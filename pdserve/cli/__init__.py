@@ -1,0 +1,55 @@
+"""The `pdserve` command. Each verb imports its work when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from pdserve._version import __version__
+from pdserve.cli import down, events, logs, restart, schema, status, up, validate
+from pdserve.errors import PdserveError, UsageError
+
+app = typer.Typer(
+    name="pdserve",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _verb in (up, validate, schema, status, logs, events, restart, down):
+    app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pdserve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Serve an LLM on one host, with prefill and decode on separate SGLang workers.
+
+    Exit codes: 0 done, 1 failed at run time, 2 bad input.
+    """
+
+
+def main() -> None:
+    # With a standard stream closed, the next file opened would take its place and be written to.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    try:
+        app(prog_name="pdserve")
+    except (PdserveError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

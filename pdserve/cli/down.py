@@ -1,0 +1,26 @@
+from typing import Annotated
+
+import typer
+
+from pdserve.cli.options import Json, Name, print_json
+from pdserve.errors import NotRunningError
+
+
+def run(
+    name: Name = None,
+    force: Annotated[bool, typer.Option("--force", help="Do not wait for requests.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Finish the requests in flight, then stop a deployment."""
+    from pdserve.supervisor import remote
+    from pdserve.supervisor.store import Store
+
+    try:
+        store = Store.find(name)
+        name, was_running = store.name, remote.stop(store, force=force)
+    except NotRunningError:
+        was_running = False
+    if as_json:
+        print_json({"name": name, "state": "stopped", "was_running": was_running})
+    else:
+        print(f"{name} has stopped" if was_running else "nothing to stop")

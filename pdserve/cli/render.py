@@ -1,0 +1,87 @@
+"""Reports as plain text."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pdserve.supervisor.status import Download, Event, Status
+
+_PAIRS_LISTED = 16
+
+
+def _table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _marked(status: Status) -> str:
+    return f"{status.model} (simulated)" if status.engine == "simulated" else status.model
+
+
+def status(status: Status) -> str:
+    where = f" at {status.router_url}" if status.pid else ""
+    lines = [f"{status.name}: {status.state}, {_marked(status)}{where}", ""]
+    gpus = {worker.id: ",".join(map(str, worker.gpu_ids)) for worker in status.workers}
+    unit = "GPUS" if status.device == "cuda" else "SLOTS"
+    rows: list[Sequence[object]] = [("PROCESS", "STATE", unit, "PID", "RESTARTS", "URL", "")]
+    rows += [
+        (p.id, p.state, gpus.get(p.id, "-"), p.pid or "-", p.restarts, p.url, p.detail)
+        for p in (*status.workers, status.router)
+    ]
+    lines += _table(rows)
+    if status.pid and status.pairs:
+        proved = sum(bool(pair.ok) for pair in status.pairs)
+        few = len(status.pairs) <= _PAIRS_LISTED
+        words = {True: "proved", False: "BROKEN", None: "not proved"}
+        lines += ["", f"KV paths: {proved} of {len(status.pairs)} proved"]
+        lines += _table(
+            [
+                (
+                    f"  {p.prefill} -> {p.decode}",
+                    words[p.ok],
+                    p.error or f"transport: {p.transport}",
+                )
+                for p in status.pairs
+                if few or p.ok is False
+            ]
+        )
+    if status.download:
+        lines += ["", download(status.download)]
+    return "\n".join([*lines, "", status.error] if status.error else lines)
+
+
+def download(progress: Download) -> str:
+    return f"downloaded {progress.done / 1e6:,.0f} of {progress.total / 1e6:,.0f} MB"
+
+
+def event(event: Event, *, dated: bool = False) -> str:
+    when = event.time.astimezone().strftime("%Y-%m-%d %H:%M:%S.%f")[0 if dated else 11 : -3]
+    return f"{when}  {event.subject:<10}  {event.state}{': ' if event.cause else ''}{event.cause}"
+
+
+def ready(status: Status) -> str:
+    """Completions, because every model has them, and chat needs a template."""
+    body = {"model": status.model, "prompt": "The capital of France is", "max_tokens": 16}
+    curl = ["curl", f"{status.router_url}/v1/completions", "-H", "Content-Type: application/json"]
+    return (
+        f"ready: {_marked(status)} at {status.router_url}\n"
+        f"  {shlex.join([*curl, '-d', json.dumps(body)])}"
+    )
+
+
+def dry_run(plan: Mapping[str, Any]) -> str:
+    lines = []
+    for process in (*plan["helpers"], *plan["processes"]):
+        lists = (("GPUs", process["gpu_ids"]), ("ports", process["ports"]))
+        facts = "".join(f"; {name} {','.join(map(str, ids))}" for name, ids in lists if ids)
+        lines.append(f"# {process['id']}{facts}")
+        lines += [
+            f"# {flag} is unresolved: it becomes the fetched folder"
+            for flag in process["unresolved"]
+        ]
+        words = [f"-u {name}" for name in process["unset"]]
+        words += [shlex.quote(f"{name}={value}") for name, value in process["env"].items()]
+        lines += [f"env {' '.join(words)} \\\n  {shlex.join(process['argv'])}", ""]
+    return "\n".join(lines).rstrip()

@@ -1,0 +1,106 @@
+"""When one process is started, drained, killed and restarted."""
+
+import random
+
+from pdserve.supervisor.messages import Action, Blame, Kill, Move, Start, Terminate
+from pdserve.supervisor.state import Desired, Observed, Stop, Unit
+from pdserve.supervisor.states import State
+
+FIRST_BACKOFF = 0.5
+LONGEST_BACKOFF = 30.0
+# A request that the router sent just before it dropped a worker needs a moment to arrive.
+SETTLE = 0.25
+
+_REQUESTED = "restart requested"
+
+
+def backoff(failures: int, seed: str) -> float:
+    """Doubles with each failure, with 10% jitter so that workers do not restart in step."""
+    base = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures - 1, 32))
+    return base * random.Random(seed).uniform(0.9, 1.1)
+
+
+def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
+    """The next step of a process in a deployment that should be serving."""
+    replace = unit.life <= desired.replace.get(unit.id, -1)
+    fault = unit.fault
+    match unit.state:
+        case State.PENDING if observed.fetched or unit.role is None:
+            return Start(unit.id)
+        case State.STARTING | State.PROVING | State.READY | State.DRAINING if (
+            fault and not fault.drain
+        ):
+            return Kill(unit.id, fault.cause)
+        case State.STARTING if replace:
+            return Kill(unit.id, _REQUESTED)
+        case State.STARTING if unit.healthy:
+            return Move(unit.id, State.PROVING)
+        case State.PROVING | State.READY if fault or replace:
+            return Move(unit.id, State.DRAINING, fault.cause if fault else _REQUESTED)
+        case State.PROVING | State.READY if unit.silent_since is not None:
+            # A compile is more likely before its first request than after it.
+            served = unit.longest_ready is not None
+            limit = desired.timeouts.stall if served else desired.timeouts.cpu_only
+            if now - unit.silent_since >= limit:
+                return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
+        case State.DRAINING if (
+            not unit.routed and now >= max(unit.since, unit.unrouted_at) + SETTLE
+        ):
+            return Terminate(unit.id, now + desired.timeouts.drain, unit.cause)
+        case State.STOPPING if unit.alive:
+            return _enforce(unit, now)
+        case State.STOPPING if not unit.routed:
+            return _after_exit(desired, unit, replace, now)
+        case State.BACKOFF | State.FAILED if replace:
+            return Start(unit.id, _REQUESTED, afresh=True)
+        case State.BACKOFF if now >= (unit.until or 0):
+            return Start(unit.id, f"restart {unit.failures} of {desired.health.max_restarts}")
+    return None
+
+
+def _enforce(unit: Unit, now: float) -> Kill | None:
+    late = not unit.killed and now >= (unit.until or 0)
+    return Kill(unit.id, "killed: it did not finish by the drain deadline") if late else None
+
+
+def last_cause(unit: Unit) -> str:
+    """Why a process ended, with its own error if it printed one."""
+    cause = unit.fault.cause if unit.fault else ""
+    said = unit.last_words and unit.last_words.error
+    return f"{cause}: {said}" if said else cause
+
+
+def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
+    if replace or not (unit.fault and unit.fault.counted):
+        return Start(unit.id, unit.cause, afresh=replace)
+    proved_itself = (unit.longest_ready or 0) >= desired.health.stable
+    failures = 1 if proved_itself else unit.failures + 1
+    if failures > desired.health.max_restarts:
+        cause = f"{last_cause(unit)} (gave up after {failures - 1} restarts)"
+        return Move(unit.id, State.FAILED, cause, failures=failures)
+    delay = backoff(failures, f"{unit.id} {now}")
+    return Move(unit.id, State.BACKOFF, last_cause(unit), now + delay, failures)
+
+
+def wind_down(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
+    """The router stops first and finishes its requests. Only then do the workers behind it."""
+    at_once = desired.stop is Stop.NOW
+    match unit.state:
+        case State.PENDING | State.BACKOFF:
+            return Move(unit.id, State.STOPPED)
+        case State.STOPPING if not unit.alive:
+            culprit = observed.aborted and observed.aborted.culprit == unit.id
+            if culprit:
+                return Move(unit.id, State.FAILED, last_cause(unit))
+            return Move(unit.id, State.STOPPED)
+        case State.STOPPING:
+            return Kill(unit.id) if at_once and not unit.killed else _enforce(unit, now)
+        case State.FAILED | State.STOPPED:
+            return None
+    if unit.fault and not unit.fault.drain:
+        return Kill(unit.id, unit.fault.cause)
+    if at_once or not observed.served or unit.state is State.STARTING:
+        return Kill(unit.id)  # there is no request to wait for
+    if unit.role is None or not observed.router.alive:
+        return Terminate(unit.id, now + desired.timeouts.drain)
+    return None if unit.state is State.DRAINING else Move(unit.id, State.DRAINING)

@@ -1,0 +1,64 @@
+"""Starts probes: those that `reconcile` asks for, and a round of them every so often."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from pdserve.router.command import ROUTER
+from pdserve.supervisor.messages import Outcome, Path, Probed
+from pdserve.supervisor.probes import Prober
+from pdserve.supervisor.routing import patrol_round
+from pdserve.supervisor.state import Observed
+from pdserve.supervisor.states import State
+from pdserve.supervisor.tasks import Background
+from pdserve.topology.model import Role
+
+
+class Patrol:
+    """It reads the observed state, and changes it only by posting events."""
+
+    def __init__(
+        self, observed: Observed, prober: Prober, tasks: Background, post: Callable[[Probed], None]
+    ) -> None:
+        self._observed = observed
+        self._prober = prober
+        self._tasks = tasks
+        self._post = post
+        self._running: dict[Path, tuple[int, asyncio.Task[None]]] = {}
+
+    def probe(self, path: Path, *, routine: bool = False) -> None:
+        if path in self._running:
+            self._running.pop(path)[1].cancel()
+        epoch = self._observed.proofs[path].epoch
+        self._running[path] = (epoch, self._tasks.run(self._probe(path, epoch, routine)))
+
+    async def _probe(self, path: Path, epoch: int, routine: bool) -> None:
+        observed, started = self._observed, time.monotonic()
+        behind = observed.route if path == (ROUTER,) else path
+        first = observed.proofs[path].ok is None
+        outcome, error = await self._prober.probe(path, behind, first)
+        del self._running[path]
+        # A routine probe that finds nothing changes nothing, and so costs no decision.
+        if not routine or outcome in (Outcome.FAILED, Outcome.STUCK):
+            self._post(Probed(path, epoch, started, outcome, error))
+
+    def cancel_outdated(self) -> None:
+        for path, (epoch, task) in list(self._running.items()):
+            if epoch != self._observed.proofs[path].epoch:
+                del self._running[path]
+                task.cancel()
+
+    async def go_rounds(self, interval: float) -> NoReturn:
+        observed = self._observed
+        for number in itertools.count():
+            await asyncio.sleep(interval)
+            ready = [unit for unit in observed.workers if unit.state is State.READY]
+            ids = {role: [unit.id for unit in ready if unit.role is role] for role in Role}
+            paths = patrol_round(ids[Role.PREFILL], ids[Role.DECODE], number)
+            paths += [(id_,) for id_ in ids[Role.DIRECT]]
+            for path in [*paths, (ROUTER,)]:
+                if path not in self._running and observed.proofs[path].settled:
+                    self.probe(path, routine=True)
+        raise AssertionError

@@ -1,0 +1,153 @@
+"""Sends a real generation along a path, and judges what comes back."""
+
+import asyncio
+import math
+import random
+import statistics
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import aiohttp
+
+from pdserve.engine.client import Generation, WorkerClient, rendezvous
+from pdserve.host import http
+from pdserve.router.client import RouterClient
+from pdserve.router.command import ROUTER
+from pdserve.supervisor.messages import Outcome, Path
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.pulse import Pulse
+from pdserve.supervisor.tasks import first_of
+
+TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
+_PHRASE = 12
+
+
+def make_prompt(rng: random.Random, vocabulary: int | None) -> list[int]:
+    """A random phrase, twice, and its beginning once more.
+
+    Random, so that no prefix cache has it. Repeated, because a model then carries on copying
+    with near certainty, which it can do only from intact KV. Low ids are often special tokens.
+    """
+    top = min(vocabulary or 3000, 3000)
+    phrase = rng.choices(range(top // 3, top), k=_PHRASE)
+    return phrase * 2 + phrase[: _PHRASE // 3]
+
+
+def text_error(decoded: Sequence[float], reference: Sequence[float]) -> float:
+    """The mean gap, in nats, between two scorings of the tokens that followed the first."""
+    gaps = [abs(ours - theirs) for ours, theirs in zip(decoded[1:], reference[1:], strict=True)]
+    return math.inf if any(map(math.isnan, gaps)) else statistics.fmean(gaps)
+
+
+class _StuckError(Exception):
+    pass
+
+
+@dataclass
+class _Clock:
+    """Runs only while nothing explains the wait. Each token sets it back."""
+
+    excused: Callable[[], bool]
+    idle: float = 0
+    excused_for: float = 0
+
+    def reset(self) -> None:
+        self.idle = 0
+
+    async def run_out(self, patience: float) -> None:
+        tick = min(0.5, patience / 10)
+        while self.idle < patience:
+            await asyncio.sleep(tick)
+            if self.excused():
+                self.excused_for += tick
+                self.idle = max(0, self.idle - tick)
+            else:
+                self.idle += tick
+        raise _StuckError(f"no answer for {patience:g} s, with no other work in the way")
+
+
+class Prober:
+    def __init__(
+        self,
+        plan: Plan,
+        session: aiohttp.ClientSession,
+        pulses: dict[str, Pulse],
+        warn: Callable[[str], object],
+    ) -> None:
+        self.vocabulary: int | None = None
+        self._plan = plan
+        self._session = session
+        self._pulses = pulses
+        self._warn = warn
+        self._tolerance = plan.topology.health.tolerance
+        self._rng = random.Random()
+
+    async def probe(self, path: Path, behind: Collection[str], first: bool) -> tuple[Outcome, str]:
+        """`behind` are the workers whose backlog could hold this probe up."""
+        topology = self._plan.topology
+        patience = topology.timeouts.proof if first else topology.health.hang
+        pulses = [self._pulses[id_] for id_ in behind if id_ in self._pulses]
+        clock = _Clock(lambda: any(pulse.explains_delay() for pulse in pulses))
+        try:
+            await first_of(self._send(path, clock.reset), clock.run_out(patience))
+        except _StuckError as error:
+            return Outcome.STUCK, str(error)
+        except http.FAILURES as error:
+            said = http.describe(error)
+            refused = isinstance(error, http.RefusedError) and error.status
+            if refused == 400 and "logprob" in said and self._tolerance:
+                self._tolerance = 0  # as with some kinds of speculative decoding
+                self._warn(f"probes will not check the text: the engine refuses with {said}")
+                return Outcome.BUSY, said
+            crowded = refused == 429 or "queue is full" in said or clock.excused_for >= patience
+            return Outcome.BUSY if crowded else Outcome.FAILED, said
+        return Outcome.PASSED, ""
+
+    async def _send(self, path: Path, on_token: Callable[[], object]) -> None:
+        prompt = make_prompt(self._rng, self.vocabulary)
+        if len(path) == 2:
+            await self._send_pair(path, prompt, on_token)
+        elif path == (ROUTER,):
+            router = RouterClient(self._session, self._plan.url(ROUTER), self._plan.router_key)
+            model = self._plan.topology.model_name
+            _expect(await router.complete(model, f"{prompt[0]} {prompt[1]}", 2), 2)
+        else:
+            _expect(len((await self._client(path[0]).generate(prompt, 2, on_token)).tokens), 2)
+
+    async def _send_pair(
+        self, path: Path, prompt: list[int], on_token: Callable[[], object]
+    ) -> None:
+        prefill, decode = map(self._client, path)
+        host, port = self._plan.workers[path[0]].host, self._plan.ports[path[0]].bootstrap
+        assert port
+        meeting = rendezvous(host, port, self._rng.getrandbits(62) + 1)
+        scored = bool(self._tolerance)
+
+        async def half(worker: WorkerClient) -> Generation:
+            return await worker.generate(
+                prompt, TOKENS, on_token, scored=scored, rendezvous=meeting
+            )
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(half(prefill))
+                decoding = group.create_task(half(decode))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        result = decoding.result()
+        _expect(len(result.tokens), TOKENS)
+        if scored:
+            reference = (await prefill.score(prompt + result.tokens))[-TOKENS:]
+            if (error := text_error(result.logprobs, reference)) > self._tolerance > 0:
+                raise ValueError(
+                    f"wrong text: its log-probabilities are off by {error:.2f}, "
+                    f"where health.tolerance is {self._tolerance:g}"
+                )
+
+    def _client(self, id_: str) -> WorkerClient:
+        return WorkerClient(self._session, self._plan.url(id_))
+
+
+def _expect(got: int, wanted: int) -> None:
+    if got != wanted:
+        raise ValueError(f"{got} tokens came back, not {wanted}")

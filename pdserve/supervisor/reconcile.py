@@ -1,0 +1,74 @@
+"""Decides what to do next. Pure: the same state and time always give the same actions."""
+
+from pdserve.router.command import ROUTER
+from pdserve.supervisor import blame, lifecycle, routing
+from pdserve.supervisor.messages import Abort, Action, Declare, Route
+from pdserve.supervisor.state import Desired, Observed
+from pdserve.supervisor.states import DeploymentState, State
+
+
+def reconcile(desired: Desired, observed: Observed, now: float) -> list[Action]:
+    """The most urgent actions. The caller records them and asks again, until there are none."""
+    if observed.finished:
+        return []
+    if desired.stop or observed.aborted:
+        return _wind_down(desired, observed, now)
+    if not observed.served and (abort := _failed_start(observed)):
+        return [abort]
+    steps = (lifecycle.advance(desired, observed, unit, now) for unit in observed.units.values())
+    if actions := [step for step in steps if step]:
+        return actions
+    if verdict := blame.judge(observed, now):
+        return [verdict]
+    if (route := routing.routable(observed)) != observed.route:
+        return [Route(route)]
+    return [*routing.readiness(observed)] or [*routing.probes(observed, now)] or _declare(observed)
+
+
+def _wind_down(desired: Desired, observed: Observed, now: float) -> list[Action]:
+    cause = "the start failed" if observed.aborted else ""
+    if observed.state is not DeploymentState.STOPPING:
+        return [Declare(DeploymentState.STOPPING, cause)]
+    units = observed.units.values()
+    if all(unit.state in (State.STOPPED, State.FAILED) for unit in units):
+        end = DeploymentState.FAILED if observed.aborted else DeploymentState.STOPPED
+        return [Declare(end, cause, final=True)]
+    steps = (lifecycle.wind_down(desired, observed, unit, now) for unit in units)
+    return [step for step in steps if step]
+
+
+def _failed_start(observed: Observed) -> Abort | None:
+    """Before it has served, a fault is most likely in the set-up, where a restart cannot help."""
+    if observed.fetch_error:
+        return Abort(observed.fetch_error)
+    if faults := [(u.fault.at, u.id, u.fault.cause) for u in observed.units.values() if u.fault]:
+        _, first, cause = min(faults)
+        return Abort(f"{first} {cause}", culprit=first)
+    for path, proof in observed.proofs.items():
+        ours, theirs = observed.units[path[0]].kv_layout, observed.units[path[-1]].kv_layout
+        for setting in ours.keys() & theirs.keys():
+            if ours[setting] != theirs[setting]:
+                return Abort(
+                    f"{setting} differs: {path[0]} chose {ours[setting]}, {path[-1]} chose "
+                    f"{theirs[setting]}. Set it in `args`, for every worker."
+                )
+        if proof.broken:
+            return Abort(blame.describe(path, proof))
+    return None
+
+
+def _declare(observed: Observed) -> list[Action]:
+    down = [unit.id for unit in observed.units.values() if unit.state is not State.READY]
+    unproved = [path for path, proof in observed.proofs.items() if not proof.ok]
+    if not down and not unproved:
+        state, cause = DeploymentState.READY, ""
+    elif not observed.served:
+        return []
+    elif all(map(observed.stranded, observed.workers)):
+        state, cause = DeploymentState.FAILED, "nothing can serve; `pdserve restart` tries again"
+    elif down:
+        state, cause = DeploymentState.DEGRADED, f"not ready: {', '.join(down)}"
+    else:
+        what = "the router" if unproved[0] == (ROUTER,) else " -> ".join(unproved[0])
+        state, cause = DeploymentState.DEGRADED, f"not proved: {what}"
+    return [] if state is observed.state else [Declare(state, cause)]

@@ -1,0 +1,80 @@
+"""Operates a deployment that another process supervises."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from pdserve.errors import NotRunningError, PdserveError
+from pdserve.host import tree
+from pdserve.supervisor import control
+from pdserve.supervisor.states import DeploymentState, State
+from pdserve.supervisor.status import Status
+from pdserve.supervisor.store import Store
+
+_PATIENCE = 10.0
+
+
+def _ask(store: Store, timeout: float | None = _PATIENCE, **request: object) -> Any:
+    """A supervisor holds its lock a little before it listens, and a little after."""
+    deadline = time.monotonic() + 6 * _PATIENCE
+    while True:
+        try:
+            return control.ask(store, request, timeout)
+        except NotRunningError:
+            if not store.is_running() or time.monotonic() > deadline:
+                raise
+        time.sleep(0.05)
+
+
+def status(store: Store) -> Status:
+    """From the supervisor if it runs, else as it last recorded it."""
+    with contextlib.suppress(NotRunningError):
+        return Status.model_validate(_ask(store, do="status"))
+    try:
+        last = Status.model_validate_json(store.status_file.read_bytes())
+    except (OSError, ValidationError):
+        raise NotRunningError(
+            f"the deployment {store.name} is not running, and left no readable status\n"
+            "  Start it with `pdserve up FILE`."
+        ) from None
+    return last if last.pid is None else _abandoned(last)
+
+
+def _abandoned(last: Status) -> Status:
+    gone = {"state": State.STOPPED, "pid": None, "detail": ""}
+    return last.model_copy(
+        update={
+            "state": DeploymentState.FAILED,
+            "pid": None,
+            "error": f"the supervisor (pid {last.pid}) was killed, and its processes with it",
+            "router": last.router.model_copy(update=gone),
+            "workers": [worker.model_copy(update=gone) for worker in last.workers],
+            "pairs": [pair.model_copy(update={"ok": None}) for pair in last.pairs],
+            "download": None,
+        }
+    )
+
+
+def restart(store: Store, ids: Sequence[str]) -> Status:
+    """Returns once they serve again. No ids means every worker."""
+    _ask(store, do="status")
+    return Status.model_validate(control.ask(store, {"do": "restart", "ids": list(ids)}, None))
+
+
+def stop(store: Store, *, force: bool) -> bool:
+    """Returns once nothing of it runs. False if it was not running."""
+    try:
+        exits = tree.identities(_ask(store, do="stop", force=force)["exits"])
+    except NotRunningError:
+        if store.is_running():
+            raise PdserveError(f"the supervisor of {store.name} does not answer") from None
+        return False
+    while store.is_running():
+        time.sleep(0.02)
+    deadline = time.monotonic() + _PATIENCE
+    while any(map(tree.is_alive, exits)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return True

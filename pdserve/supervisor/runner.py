@@ -1,0 +1,102 @@
+"""Runs a supervisor on a thread of its own, for the CLI and the library alike."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from pdserve.errors import StartError
+from pdserve.host import http, tree
+from pdserve.supervisor import commands, control
+from pdserve.supervisor.loop import Loop
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.publisher import Listener
+from pdserve.supervisor.state import Stop
+from pdserve.supervisor.states import DeploymentState
+from pdserve.supervisor.status import Event, Status
+from pdserve.supervisor.store import Store
+from pdserve.topology.model import SingleNodeTopology
+
+_EARLY = "the deployment was stopped before it was ready"
+
+
+class StoppedEarlyError(StartError):
+    """It was asked to stop before it was ready."""
+
+
+class Runner:
+    """Every method may be called from any thread, and `stop` from a signal handler too."""
+
+    def __init__(
+        self,
+        topology: SingleNodeTopology,
+        store: Store,
+        listener: Listener = lambda _status, _events: None,
+        *,
+        own_process: bool = False,
+    ) -> None:
+        self.ready: Future[Status] = Future()  # fails only after everything has been cleaned up
+        self.done: Future[None] = Future()
+        for future in (self.ready, self.done):
+            future.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
+        self.store = store
+        self._topology = topology
+        self._listener = listener
+        self._own_process = own_process
+        self._stop = Stop.NO
+        self._running: tuple[asyncio.AbstractEventLoop, Loop] | None = None
+
+    def start(self) -> None:
+        # A daemon, so that a program can end without stopping it. The keepers then clean up.
+        threading.Thread(target=self._run, name="pdserve", daemon=True).start()
+
+    def stop(self, how: Stop = Stop.DRAIN) -> None:
+        self._stop = max(self._stop, how)
+        if self._running:
+            with contextlib.suppress(RuntimeError):  # it has just ended
+                self._running[0].call_soon_threadsafe(self._running[1].stop, how)
+
+    def stop_on_signals(self) -> None:
+        """For programs of our own. A first Ctrl-C or SIGTERM drains, and a second Ctrl-C kills."""
+        signal.signal(signal.SIGINT, lambda *_: self.stop(Stop.NOW if self._stop else Stop.DRAIN))
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
+        # A dropped connection should not end a service that took ten minutes to start.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    def _run(self) -> None:
+        try:
+            with self.store.own(), contextlib.ExitStack() as stack:
+                # Leftovers may hold the ports that the plan is about to check.
+                swept = asyncio.run(tree.end(self.store.leftovers()))
+                plan = stack.enter_context(contextlib.closing(Plan(self._topology)))
+                status = asyncio.run(self._supervise(plan, swept))
+            if not self.ready.done():
+                raise StartError(status.error) if status.error else StoppedEarlyError(_EARLY)
+        except BaseException as error:
+            failure = StartError(f"cannot start: {error}") if isinstance(error, OSError) else error
+            if self.ready.done():
+                return self.done.set_exception(error)
+            self.ready.set_exception(failure)
+        return self.done.set_result(None)
+
+    async def _supervise(self, plan: Plan, swept: int) -> Status:
+        async with http.local_session() as session:
+            loop = Loop(plan, self.store, session, self._hear)
+            for warning in plan.warnings:
+                loop.warn(warning)
+            if swept:
+                loop.warn(f"ended {swept} processes that an earlier run had left")
+            self._running = (asyncio.get_running_loop(), loop)
+            loop.stop(self._stop)
+            handle = functools.partial(commands.handle, loop, self._own_process)
+            async with control.listen(self.store, handle):
+                await loop.run()
+            return loop.status()
+
+    def _hear(self, status: Status, events: Sequence[Event]) -> None:
+        self._listener(status, events)
+        if status.state is DeploymentState.READY and not self.ready.done():
+            self.ready.set_result(status)
