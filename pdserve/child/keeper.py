@@ -5,8 +5,8 @@ reach. It ends them all when the child exits or the supervisor goes, however tha
 
 The supervisor speaks JSON lines on a socket. Its first line is the launch: `argv`, `env`, `log`,
 `secrets`, `supervisor` (a pid), `stdin` (a descriptor or null) and `reap`. The keeper answers
-`{"pid"}`, obeys `{"signal"}` and `{"log"}`, reports `{"exit", "tail"}` the moment the child
-ends, and closes the socket once every descendant has gone.
+`{"pid"}`, obeys `{"signal"}` and `{"log", "secrets"}`, reports `{"exit", "tail"}` the moment the
+child ends, and closes the socket once every descendant has gone.
 
 This file runs as a script with no site-packages: standard library only.
 """
@@ -44,9 +44,6 @@ class Log:
         self._secrets = [os.fsencode(secret) for secret in secrets]
         self._limit = limit
         self._held = b""
-
-    def move_to(self, path: str) -> None:
-        self._path, self.tail = path, b""
 
     def write(self, data: bytes) -> None:
         data = self._held + data
@@ -146,7 +143,7 @@ class _Keeper:
         *lines, self._unread = self._unread.split(b"\n")
         for order in map(json.loads, lines):
             if "log" in order:
-                self._log.move_to(order["log"])
+                self._log = Log(order["log"], order["secrets"])
             else:
                 os.kill(self._pid, order["signal"])
 

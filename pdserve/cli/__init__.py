@@ -48,6 +48,8 @@ def main() -> None:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
+    if "up" not in sys.argv:  # whose children would inherit it
+        os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # saves a scan of every package
     try:
         app(prog_name="pdserve")
     except (PdserveError, OSError) as error:

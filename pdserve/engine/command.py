@@ -27,6 +27,7 @@ _CPU_FLAGS = {
     "--max-total-tokens": ["8192"],
     "--disable-overlap-schedule": [],
     "--sleep-on-idle": [],
+    "--skip-server-warmup": [],  # there is nothing to compile, and the proof comes next
     # A CPU is slow: keep each step short and reported, so that work is not taken for a hang.
     "--chunked-prefill-size": ["512"],
     "--load-snapshot-publish-interval": ["1"],
@@ -170,6 +171,8 @@ def _default_env(
         return env
     # Torch's process groups otherwise listen on the address of the host's name.
     polite = {"GLOO_SOCKET_IFNAME": "lo"}
+    if topology.spare:
+        polite["SGLANG_NUMA_BIND_V2"] = "0"  # bind from within, not by a new process under numactl
     if topology.device == "cpu":
         env["SGLANG_PLATFORM"] = "pdserve_cpu"
         env["CUDA_VISIBLE_DEVICES"] = ""  # on a GPU host, nothing may start CUDA before a fork

@@ -114,8 +114,8 @@ class Child:
     def terminate(self) -> None:
         self._send(signal=signal.SIGTERM)
 
-    def log_to(self, log: Path) -> None:
-        self._send(log=str(log))
+    def log_to(self, log: Path, secrets: list[str]) -> None:
+        self._send(log=str(log), secrets=secrets)
 
     @property
     def running(self) -> bool:

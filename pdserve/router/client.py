@@ -60,6 +60,9 @@ class RouterClient:
 
     async def add(self, member: Member) -> None:
         body: dict[str, object] = {"url": member.url, "worker_type": _WORKER_TYPES[member.role]}
+        # By default smg keeps a removed worker for 5 s. It counts it meanwhile when it divides
+        # requests between direct and PD workers, and answers 503 for that share.
+        body["health"] = {"drain_settle_secs": 0}
         if member.bootstrap_port:
             body["bootstrap_port"] = member.bootstrap_port
         await self._manage("POST", body=body)

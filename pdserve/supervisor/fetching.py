@@ -17,7 +17,7 @@ async def fetch(
     """Returns the local folder, or raises `TroubleError` with a whole sentence."""
 
     def read(line: str) -> None:
-        if progress := model.fetch_progress(line):
+        if (progress := model.fetch_progress(line)) and progress[0] < progress[1]:
             on_bytes(*progress)
 
     spec = model.fetch_process(topology)

@@ -1,6 +1,8 @@
-"""Makes a process: by exec, or by a fork server that has already imported SGLang."""
+"""Makes a process: by exec, from a fork server, or out of a spare that has imported SGLang."""
 
 import asyncio
+import contextlib
+import json
 import socket
 from collections.abc import Callable
 
@@ -14,7 +16,7 @@ from pdserve.supervisor.tasks import Background, TroubleError, first_of
 
 
 class _Preloader:
-    """A child that imports SGLang and then says so on its standard input, which is a socket."""
+    """A child that imports SGLang, and takes orders on its standard input, which is a socket."""
 
     def __init__(self, spec: ProcessSpec, plan: Plan, store: Store, tasks: Background) -> None:
         self.control, self._theirs = socket.socketpair()
@@ -23,28 +25,34 @@ class _Preloader:
         self.trouble: TroubleError | None = None
         self._loaded = asyncio.Event()
         self._task = tasks.run(self._run(spec, plan, store))
+        self._task.add_done_callback(self._close)
+
+    def _close(self, _: object) -> None:
+        self.control.close()
+        self._theirs.close()
 
     async def _run(self, spec: ProcessSpec, plan: Plan, store: Store) -> None:
-        log = LogReader(store.log(spec.id))
-        cause = "ended"
+        forks = plan.topology.launcher == "fork"
+        store.start_log(spec.id)
+        log, cause, output = LogReader(store.log(spec.id)), "ended", ""
         try:
             with self._theirs:
-                self.child = await Child.spawn(
-                    spec, store.log(spec.id), stdin=self._theirs, reap=False
+                child = self.child = await Child.spawn(
+                    spec, store.log(spec.id), stdin=self._theirs, reap=not forks
                 )
-            loaded = asyncio.get_running_loop().sock_recv(self.control, 1)
-            patience = insist_on_progress(self.child.pid, log, plan.topology.timeouts, len)
-            if await first_of(loaded, patience):
-                self._loaded.set()
-            cause = str(await self.child.exited())
+            if forks:
+                loaded = asyncio.get_running_loop().sock_recv(self.control, 1)
+                patience = insist_on_progress(child.pid, log, plan.topology.timeouts, len)
+                if await first_of(loaded, patience):
+                    self._loaded.set()
+            cause = str(await child.exited())
         except (TroubleError, OSError) as error:
             cause = str(error)
         finally:
-            self.control.close()
-            output = ""
-            if self.child:
-                await self.child.close()
-                output = (await self.child.exited()).tail
+            if ending := self.child:
+                self.child = None
+                await ending.close()
+                output = (await ending.exited()).tail
             self.trouble = TroubleError(f"could not start: {spec.id} {cause}", output)
             self._loaded.set()
 
@@ -53,19 +61,38 @@ class _Preloader:
         if self.trouble:
             raise self.trouble
 
+    def become(self, spec: ProcessSpec, store: Store) -> Child | None:
+        """Turn a spare into a worker, even if it is still importing. None if it has died."""
+        if not (self.child and self.child.running):
+            return None
+        child, self.child = self.child, None
+        child.log_to(store.log(spec.id), spec.secrets())
+        with contextlib.suppress(OSError):  # if it has just died, that is this worker's exit
+            self.control.sendall(json.dumps(spec.argv).encode() + b"\n")
+        self._task.cancel()
+        return child
+
 
 class Launcher:
     def __init__(self, plan: Plan, store: Store, tasks: Background) -> None:
         self._plan = plan
         self._store = store
         self._tasks = tasks
+        self._forks = plan.topology.launcher == "fork"
         self._specs = plan.preloaders()
         self._running: dict[str, _Preloader] = {}
 
-    def warm_up(self) -> None:
-        """Imports take longest, so they begin while the model is still being fetched."""
-        for spec in self._specs.values():
-            self._preloader(spec)
+    @property
+    def children(self) -> list[Child]:
+        return [preloader.child for preloader in self._running.values() if preloader.child]
+
+    def stock_up(self, *, serving: bool) -> None:
+        """A fork server starts first of all, while the model is still being fetched. A spare
+        starts only while all is ready, so that its imports slow no worker's.
+        """
+        if serving != self._forks:
+            for spec in self._specs.values():
+                self._preloader(spec)
 
     def _preloader(self, spec: ProcessSpec) -> _Preloader:
         if spec.id not in self._running or self._running[spec.id].trouble:
@@ -74,15 +101,17 @@ class Launcher:
 
     async def prepare(self, id_: str, on_phase: Callable[[str], object]) -> None:
         """The part of a start that may be long, and that can be cancelled with nothing to undo."""
-        if id_ in self._specs:
+        if self._forks and id_ in self._specs:
             on_phase("importing SGLang")
             await self._preloader(self._specs[id_]).loaded()
 
     async def spawn(self, spec: ProcessSpec) -> Child:
         log = self._store.log(spec.id)
-        if spec.id not in self._specs:
-            return await Child.spawn(spec, log)
-        control = self._running[self._specs[spec.id].id].control
-        return await Child.through(
-            lambda channel: socket.send_fds(control, [b"w"], [channel.fileno()]), spec, log
-        )
+        preloader = self._running.get(self._specs[spec.id].id) if spec.id in self._specs else None
+        if preloader and self._forks:
+            control = preloader.control
+            return await Child.through(
+                lambda channel: socket.send_fds(control, [b"w"], [channel.fileno()]), spec, log
+            )
+        spare = preloader and preloader.become(spec, self._store)
+        return spare or await Child.spawn(spec, log)

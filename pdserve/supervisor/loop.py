@@ -65,13 +65,14 @@ class Loop:
         return report.status(self.observed, self._plan, self._store, phases, self._download)
 
     def _processes(self) -> list[Identity]:
-        return [known for life in self._lives.values() if life.child for known in life.child.known]
+        children = [life.child for life in self._lives.values() if life.child]
+        return [known for child in children + self._launcher.children for known in child.known]
 
     async def run(self) -> None:
         """Returns once it has stopped, and nothing of it runs."""
         self._publisher.journal(Transition("deployment", DeploymentState.STARTING, ""))
         publishing = asyncio.create_task(self._publisher.run())
-        self._launcher.warm_up()
+        self._launcher.stock_up(serving=False)
         self._tasks.run(self._fetch())
         self._tasks.run(self._patrol.go_rounds(self._desired.health.interval))
         try:
@@ -132,6 +133,8 @@ class Loop:
                     for id_ in sorted(workers)
                 ]
                 self._context.members_changed.set()
+            case m.Declare(DeploymentState.READY):
+                self._launcher.stock_up(serving=True)
 
     async def _fetch(self) -> None:
         def progress(done: int, total: int) -> None:

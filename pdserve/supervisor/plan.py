@@ -166,16 +166,18 @@ class Plan:
         """By worker, the process that imports SGLang for it, if any. SGLang reads many variables
         as it is imported, so workers share one only if their environments are equal.
         """
-        if self.topology.launcher != "fork":
+        if self.topology.launcher == "fork":
+            role, argv = "fork-server", python_module("pdserve.child.fork_server")
+        elif self.topology.spare:
+            inner = max(worker.tp_size for worker in self.topology.workers) + 1  # the detokenizer
+            role, argv = "spare", python_module("pdserve.child.spare", str(inner))
+        else:
             return {}
-        argv = python_module("pdserve.child.fork_server")
         shared: dict[object, ProcessSpec] = {}
         found = {}
         for id_ in self.workers:
             worker = self.process(id_)
-            spec = ProcessSpec(
-                f"fork-server-{len(shared)}", "fork-server", argv, worker.env, worker.unset
-            )
+            spec = ProcessSpec(f"{role}-{len(shared)}", role, argv, worker.env, worker.unset)
             found[id_] = shared.setdefault((frozenset(worker.env.items()), worker.unset), spec)
         return found
 

@@ -103,6 +103,7 @@ class SingleNodeTopology:
     device: Device
     engine: Engine
     launcher: Launcher
+    spare: bool
     total_gpu_budget: int
     router_host: str
     router_port: int

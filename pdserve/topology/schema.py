@@ -153,6 +153,7 @@ class TopologyFile(Section):
     launcher: Annotated[Launcher, _choice] | None = Field(
         None, description="fork is for the CPU only, and its default."
     )
+    spare: bool = Field(False, description="With exec: keep SGLang imported, for quick restarts.")
     gpu_budget: Annotated[int, Field(ge=1, le=MAX_GPUS), _number] = Field(
         DEFAULT_GPU_BUDGET, description="GPU ids run from 0 to this, less one."
     )

@@ -161,6 +161,7 @@ def _freeze(file: TopologyFile, workers: list[WorkerSpec]) -> SingleNodeTopology
         device=file.device,
         engine=file.engine,
         launcher=(file.launcher or "fork") if can_fork else "exec",
+        spare=file.spare and file.engine == "sglang",
         total_gpu_budget=file.gpu_budget,
         router_host=file.router.host,
         router_port=file.router.port,

@@ -1,0 +1,154 @@
+"""What the benchmarks share: a deployment under pdserve, and the same one started by hand."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+PDSERVE = str(Path(sys.executable).parent / "pdserve")
+QUICKSTART = ROOT / "topologies" / "quickstart.yaml"
+
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def scratch():
+    """A folder for topology files, which is also PDSERVE_HOME."""
+    with tempfile.TemporaryDirectory(prefix="pdserve-bench-") as folder:
+        os.environ["PDSERVE_HOME"] = folder
+        yield Path(folder)
+
+
+def write_topology(folder, **keys):
+    path = folder / "bench.yaml"
+    path.write_text(json.dumps(keys))
+    return path
+
+
+def pdserve(*args):
+    run = subprocess.run([PDSERVE, *map(str, args), "--json"], capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"pdserve {args[0]} failed:\n{run.stderr}")
+    return json.loads(run.stdout)
+
+
+def request(url, body=None, timeout=60):
+    data = None if body is None else json.dumps(body).encode()
+    asking = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with _opener.open(asking, timeout=timeout) as reply:
+        return reply.read()
+
+
+def wait_for(condition, timeout=600, every=0.05):
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if condition():
+                return
+        time.sleep(every)
+    raise TimeoutError(f"still waiting after {timeout} s")
+
+
+def first_token(url, model):
+    body = {"model": model, "prompt": "The capital of France is", "max_tokens": 1}
+    wait_for(lambda: request(f"{url}/v1/completions", body))
+
+
+@contextlib.contextmanager
+def supervised(path):
+    """Yields the status once it is ready."""
+    status = pdserve("up", path, "--detach")
+    try:
+        yield status
+    finally:
+        pdserve("down", "--force")
+
+
+def flag(process, name):
+    return process["argv"][process["argv"].index(name) + 1]
+
+
+class ByHand:
+    """What a launch script does: start the workers together, wait for /health, start the router.
+
+    The workers get the command lines and environment of pdserve's dry run, and a model that is
+    already in a local folder. The router is told only where to listen and where the workers are.
+    """
+
+    def __init__(self, path):
+        *self.workers, self._router = pdserve("up", path, "--dry-run")["processes"]
+        self.url = f"http://127.0.0.1:{flag(self._router, '--port')}"
+        self.processes = {}
+        for worker in self.workers:
+            if worker["unresolved"]:
+                at = worker["argv"].index("--model-path") + 1
+                fetch = [sys.executable, "-m", "pdserve.child.fetch", worker["argv"][at]]
+                worker["argv"][at] = subprocess.check_output(fetch, text=True).split()[-1]
+
+    def _spawn(self, id_, argv, env):
+        self.processes[id_] = subprocess.Popen(
+            argv,
+            env=os.environ | env,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def worker_url(self, worker):
+        return f"http://127.0.0.1:{flag(worker, '--port')}"
+
+    def start_workers(self):
+        for worker in self.workers:
+            self._spawn(worker["id"], worker["argv"], worker["env"])
+        for worker in self.workers:
+            wait_for(
+                lambda w=worker: request(f"{self.worker_url(w)}/health") is not None, every=0.2
+            )
+
+    def start_router(self, *, skip_sglang_import=False):
+        args = [
+            "--pd-disaggregation",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            flag(self._router, "--port"),
+        ]
+        args += ["--prometheus-host", "127.0.0.1"]
+        args += ["--prometheus-port", flag(self._router, "--prometheus-port")]
+        for worker in self.workers:
+            args += [f"--{worker['role']}", self.worker_url(worker)]
+            if worker["role"] == "prefill":
+                args.append(flag(worker, "--disaggregation-bootstrap-port"))
+        program = ["-m", "sglang_router.launch_router"]
+        if skip_sglang_import:  # the same router, where its start-up is not being measured
+            run = "from sglang_router.launch_router import main; main()"
+            program = ["-c", f"import sys; sys.modules['sglang'] = None; {run}"]
+            args += ["--log-level", "warn"]
+        self._spawn("router", [sys.executable, *program, *args], {})
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes.values():
+            rest = []
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                rest = psutil.Process(process.pid).children(recursive=True)
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            psutil.wait_procs(rest, timeout=2)
+
+
+def verdict(name, value, target, unit="x"):
+    """Prints a figure beside the most that it may be."""
+    result = "met" if value <= target else "MISSED"
+    print(f"{name}: {value:.3g}{unit} (target <= {target:g}{unit}): {result}", flush=True)
