@@ -57,17 +57,16 @@ class Log:
             self._append(data)
 
     def _append(self, data: bytes) -> None:
-        fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            os.write(fd, data)
-            full = os.fstat(fd).st_size >= self._limit
-        finally:
-            os.close(fd)
-        if full:
+        if os.path.exists(self._path) and os.path.getsize(self._path) >= self._limit:
             for age in range(OLD_LOGS, 0, -1):
                 newer = f"{self._path}.{age - 1}" if age > 1 else self._path
                 with contextlib.suppress(FileNotFoundError):
                     os.replace(newer, f"{self._path}.{age}")
+        fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(fd, data)
+        finally:
+            os.close(fd)
 
 
 def _overlap(data: bytes, secret: bytes) -> int:

@@ -7,13 +7,16 @@ without that key showing in `ps`.
 import importlib
 import os
 import sys
+import types
 
 
 def main() -> None:
     module, *args = sys.argv[1:]
     key = os.environ.pop("PDSERVE_ROUTER_KEY")
-    # sglang-router imports all of SGLang, if it is installed, for tracing in its debug balancer.
-    sys.modules["sglang"] = None  # type: ignore[assignment]
+    # sglang-router imports a debugging balancer that we never use. That in turn imports FastAPI
+    # and, if it is installed, all of SGLang: 15 s and 800 MB.
+    unused = sys.modules["sglang_router.mini_lb"] = types.ModuleType("mini_lb")
+    unused.__dict__["MiniLoadBalancer"] = None
     sys.argv = [module, *args, "--control-plane-api-keys", f"pdserve:supervisor:admin:{key}"]
     importlib.import_module(module).main()
 

@@ -130,10 +130,10 @@ class Store:
         return []
 
     def append_events(self, lines: Iterable[str]) -> None:
+        if self.events_file.exists() and self.events_file.stat().st_size > _EVENTS_BYTES:
+            self.events_file.replace(f"{self.events_file}.1")
         fd = os.open(self.events_file, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         with os.fdopen(fd, "ab") as file:
             size = os.fstat(fd).st_size
             torn = size and os.pread(fd, 1, size - 1) != b"\n"  # by a full disk or a power cut
             file.write(b"\n" * torn + "".join(f"{line}\n" for line in lines).encode())
-        if size > _EVENTS_BYTES:
-            self.events_file.replace(f"{self.events_file}.1")

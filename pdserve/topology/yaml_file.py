@@ -46,6 +46,8 @@ def read(path: Path) -> Document:
     text = _decode(document, path)
     try:
         _Builder(document, YAML(typ="safe", pure=True).parse(text)).build()
+    except TopologyError:
+        raise
     except MarkedYAMLError as error:
         _refuse_syntax(document, text, error)
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:

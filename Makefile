@@ -1,0 +1,37 @@
+VENV := .venv
+BIN := $(VENV)/bin
+# uv installs from the lock file. If the machine has none, it is put in .tools.
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+# Mooncake has one wheel for CUDA and one for the CPU, and they cannot be installed together.
+MOONCAKE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo mooncake || echo mooncake-cpu)
+SYNC := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --frozen --compile-bytecode
+PYTEST := $(BIN)/pytest -q
+
+.PHONY: run install install-core lint test test-fast
+
+run: install
+	exec $(BIN)/pdserve up topologies/quickstart.yaml
+
+install: $(UV)
+	@sh launch/system-libraries.sh
+	$(SYNC) --extra sglang --extra nixl --extra $(MOONCAKE)
+
+# No engine: enough for the simulated one. It leaves an installed engine in place.
+install-core: $(UV)
+	$(SYNC) --inexact
+
+lint: install-core
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-fast: install-core
+	$(PYTEST) -m "not real" -n 4
+
+test: install lint test-fast
+	$(PYTEST) -m real
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

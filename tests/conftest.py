@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("contract", "support", "world")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """For deployments that outlive one test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PDSERVE_HOME", str(tmp_path_factory.mktemp("home")))
+        for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    from support import Cli
+
+    monkeypatch.setenv("PDSERVE_HOME", str(tmp_path / "home"))
+    tool = Cli(tmp_path)
+    yield tool
+    tool.close()

@@ -1,0 +1,171 @@
+import contextlib
+import json
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import write_topology
+
+import pdserve
+from pdserve.engine import devices, install
+from pdserve.host import gpus
+from pdserve.host.ports import PortBook
+from pdserve.supervisor.plan import Plan
+from pdserve.topology import reserved
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "_installed", lambda: 0)
+
+    def plan(**keys):
+        path = write_topology(tmp_path, **{"engine": "sglang", "router": {}} | keys)
+        return Plan(pdserve.load_topology(path), dry_run=True)
+
+    return plan
+
+
+def flag(spec, name):
+    return reserved.value_of(spec.argv[2:], name) if name in spec.argv else None
+
+
+def devices_of(spec):
+    """As SGLang and CUDA work it out between them."""
+    mask, step = spec.env["CUDA_VISIBLE_DEVICES"].split(","), int(flag(spec, "--gpu-id-step") or 1)
+    base = int(flag(spec, "--base-gpu-id"))
+    return [mask[base + rank * step] for rank in range(int(flag(spec, "--tp-size")))]
+
+
+def test_a_cuda_prefill_exactly(plan):
+    made = plan(prefill={"tp": 2, "args": "--enable-metrics"}, gpu_budget=4, trust_remote_code=True)
+    spec = made.process("prefill-0")
+    nccl = made.ports["prefill-0"].nccl
+    assert " ".join(spec.argv[1:]) == (
+        "serve --model-path org/tiny --served-model-name tiny --host 127.0.0.1 --port 30000 "
+        f"--nccl-port {nccl} --tp-size 2 --base-gpu-id 0 --trust-remote-code "
+        "--disaggregation-mode prefill --disaggregation-transfer-backend nixl "
+        "--disaggregation-bootstrap-port 8998 "
+        "--uvicorn-access-log-exclude-prefixes /health /v1/loads --enable-metrics"
+    )
+    assert spec.env["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
+    assert spec.env["SGLANG_HOST_IP"] == "127.0.0.1"
+    assert "SGLANG_PLATFORM" not in spec.env
+    assert (spec.ports, spec.unresolved) == ((30000, 8998, nccl), ("--model-path",))
+    assert devices_of(made.process("decode-0")) == ["2"]
+
+
+def test_gpu_ids_count_within_an_inherited_mask(plan, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-b,6,7")
+    made = plan(prefill={"tp": 3, "gpus": [0, 1, 3]})
+    assert devices_of(made.process("prefill-0")) == ["4", "GPU-b", "7"]
+    assert devices_of(made.process("decode-0")) == ["6"]
+    assert "CUDA_DEVICE_ORDER" not in made.process("decode-0").env
+    with pytest.raises(pdserve.UsageError, match="uses GPU 4, but only 4 are visible"):
+        plan(prefill={"tp": 4})
+
+
+@given(st.permutations(range(8)), st.integers(1, 8))
+def test_each_rank_gets_its_gpu_and_its_nic_and_sees_every_peer(shuffled, tp):
+    chosen = devices.select(shuffled[:tp], 8)
+    nics = json.dumps({gpu: f"nic{gpu}" for gpu in range(8)})
+    mapping = json.loads(devices.ib_device_for(nics, chosen.order))
+    assert sorted(chosen.order) == list(range(8))
+    for rank, gpu in enumerate(shuffled[:tp]):
+        device = chosen.base + rank * chosen.step
+        assert (chosen.order[device], mapping[str(device)]) == (gpu, f"nic{gpu}")
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_force_rdma_leaves_no_way_to_tcp(plan, monkeypatch, device):
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+    monkeypatch.setenv("MOONCAKE_PROTOCOL", "tcp")
+    spec = plan(transfer={"force_rdma": True, "ib_device": ["a", "b"]}, device=device).process(
+        "decode-0"
+    )
+    env = spec.environment()
+    assert flag(spec, "--disaggregation-transfer-backend") == "mooncake"
+    assert flag(spec, "--disaggregation-ib-device") == "a,b"
+    assert (env["MC_FORCE_HCA"], env["MOONCAKE_PROTOCOL"]) == ("1", "rdma")
+    assert "MC_FORCE_TCP" not in env
+
+
+@pytest.mark.parametrize(("error", "backend"), [(None, "mooncake_tcp"), ("no libibverbs", "nixl")])
+def test_auto_on_a_cpu_takes_mooncake_if_it_loads_and_says_so_if_not(
+    plan, monkeypatch, error, backend
+):
+    monkeypatch.setattr(install, "_mooncake_error", lambda: error)
+    made = plan(device="cpu")
+    assert flag(made.process("decode-0"), "--disaggregation-transfer-backend") == backend
+    assert bool(made.warnings) == bool(error)
+
+
+def test_the_users_arguments_replace_our_defaults(plan):
+    spec = plan(device="cpu", args=["--max-total-tok=99"]).process("decode-0")
+    assert [word for word in spec.argv if word.startswith("--max-total")] == ["--max-total-tok=99"]
+
+
+def test_workers_share_a_fork_server_only_if_their_environments_are_equal(plan):
+    made = plan(device="cpu", prefill={"tp": 2}, direct={"env": {"A": "1"}})
+    servers = made.preloaders()
+    assert servers["prefill-0"] is servers["decode-0"]
+    assert servers["direct-0"].id != servers["decode-0"].id
+    assert servers["direct-0"].env["A"] == "1"
+    assert plan(device="cpu", launcher="exec").preloaders() == plan().preloaders() == {}
+
+
+def test_no_two_processes_share_a_port_even_with_dp_attention(plan):
+    role = {"count": 2, "tp": 2, "args": ["--attn-dp-size", 2]}
+    described = plan(prefill=role, decode=role, ports={"decode": 20001}).describe()
+    ports = [port for process in described["processes"] for port in process["ports"]]
+    assert len(set(ports)) == len(ports) == 4 * (2 + 7) + 2 + 2
+    assert all("--dist-init-addr" in process["argv"] for process in described["processes"][:-1])
+
+
+def test_a_proxy_is_bypassed_without_losing_the_users_exceptions(plan, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "corp.example")
+    monkeypatch.delenv("no_proxy", raising=False)
+    for id_ in ("decode-0", "router"):
+        assert plan().process(id_).env["no_proxy"] == "corp.example,127.0.0.1,localhost"
+
+
+def test_secrets_are_masked_and_the_routers_key_is_not_in_its_arguments(plan):
+    made = plan(
+        env={"HF_TOKEN": "secret-1", "P": "http://me:secret-2@proxy", "MAX_TOKENS": "5"},
+        args=["--some-password", "secret-3", "--other-key=secret-4"],
+    )
+    shown = json.dumps(made.describe())
+    assert "secret-" not in shown
+    assert '"MAX_TOKENS": "5"' in shown
+    assert made.router_key not in shown + " ".join(made.process("router").argv)
+    assert {f"secret-{n}" for n in (1, 2, 3, 4)} <= set(made.process("decode-0").secrets())
+
+
+def test_the_router_follows_from_the_workers(plan):
+    def argv(**keys):
+        return set(plan(**keys).process("router").argv)
+
+    assert {"sglang_router.launch_router", "--pd-disaggregation"} <= argv()
+    assert "--pd-disaggregation" not in argv(prefill=None, decode=None, direct={})
+    assert {"smg.launch_router", "--enable-igw"} <= argv(direct={})
+
+
+def test_a_public_router_is_warned_of(plan):
+    assert "anyone who can reach" in " ".join(plan(router={"host": "0.0.0.0"}).warnings)
+
+
+def test_ports_are_reserved_across_deployments_and_not_soon_reused():
+    with contextlib.closing(PortBook(scatter=True)) as one, contextlib.closing(PortBook()) as two:
+        port = one.pick()
+        assert "another pdserve deployment" in two.claim("127.0.0.1", port)
+        one.release(port)
+        assert one.pick() != port
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            assert "in use by pid" in two.claim("127.0.0.1", taken.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("value", "entries"), [("", []), ("-1", []), ("2, 0", ["2", "0"]), ("0,-1,1", ["0"])]
+)
+def test_a_mask_ends_at_its_first_invalid_entry(value, entries):
+    assert gpus.inherited_mask({"CUDA_VISIBLE_DEVICES": value}) == entries

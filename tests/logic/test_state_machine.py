@@ -1,0 +1,101 @@
+"""Any order of faults, commands and late news. `World` checks each action as it is taken."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from world import World
+
+from pdserve.supervisor import messages as m
+from pdserve.supervisor.state import Stop
+from pdserve.topology.model import Health
+
+index = st.integers(0, 20)
+
+
+class Supervision(RuleBasedStateMachine):
+    @initialize(
+        shape=st.sampled_from([(1, 1, 0), (2, 2, 0), (1, 2, 1), (3, 1, 0), (0, 0, 2)]),
+        ready=st.sampled_from([True, True, True, False]),
+        max_restarts=st.sampled_from([1, 100]),
+    )
+    def start(self, shape, ready, max_restarts):
+        self.world = World(*shape, health=Health(max_restarts=max_restarts))
+        self.world.run(2 if ready else 0)
+
+    def pick(self, number):
+        ids = list(self.world.observed.units)
+        return self.world.unit(ids[number % len(ids)])
+
+    @precondition(lambda self: self.world.pending)
+    @rule(numbers=st.lists(index, min_size=1, max_size=6))
+    def news_arrives(self, numbers):
+        for number in numbers:
+            if self.world.pending:
+                self.world.deliver(number)
+
+    @rule(seconds=st.sampled_from([0.1, 0.6, 5, 40]), number=index)
+    def time_passes(self, seconds, number):
+        self.world.now += seconds
+        self.world.patrol(number)
+        self.world.decide(check_purity=True)
+
+    @rule(number=index)
+    def a_process_dies(self, number):
+        self.world.crash(self.pick(number).id)
+
+    @rule(number=index, silent=st.booleans())
+    def a_worker_falls_silent_or_is_heard(self, number, silent):
+        if (unit := self.pick(number)).role and unit.healthy:
+            self.world.pending.append(m.Silent(unit.id, unit.life, silent))
+
+    @rule(number=index, other=index, whole=st.booleans())
+    def a_path_breaks(self, number, other, whole):
+        unit = self.pick(number)
+        paths = self.world.observed.paths[unit.id]
+        self.world.break_path(
+            *([unit.id] if whole else paths[other % len(paths)]), cured_by=unit.id
+        )
+
+    @rule(number=index)
+    def an_operator_restarts(self, number):
+        if self.world.observed.served:
+            unit = self.pick(number)
+            self.world.desired.replace[unit.id] = unit.life
+            self.world.decide()
+
+    @rule(how=st.sampled_from([Stop.NO] * 8 + [Stop.DRAIN, Stop.NOW]))
+    def an_operator_stops(self, how):
+        self.world.desired.stop = max(self.world.desired.stop, how)
+        self.world.decide()
+
+    @invariant()
+    def only_whole_pairs_of_sound_workers_are_routed(self):
+        observed = self.world.observed
+        if observed.state not in ("stopping", "stopped") and not observed.finished:
+            routed = [observed.units[id_] for id_ in observed.route]
+            assert all(unit.usable for unit in routed)
+            roles = {unit.role for unit in routed}
+            assert ("prefill" in roles) == ("decode" in roles)
+
+    @invariant()
+    def ready_means_proved(self):
+        observed = self.world.observed
+        if observed.state == "ready":
+            assert all(proof.ok for proof in observed.proofs.values())
+            assert all(unit.routed and unit.alive for unit in observed.workers)
+
+    def teardown(self):
+        """Whatever happened, it mends all that can be mended, and it stops leaving nothing."""
+        world, observed = self.world, self.world.observed
+        world.pending += [m.Silent(u.id, u.life, False) for u in observed.workers if u.healthy]
+        world.run(150, step=1)
+        if not observed.finished:
+            assert all(u.state == "ready" or observed.stranded(u) for u in observed.workers)
+            assert observed.state == "ready" or world.desired.health.max_restarts == 1
+        world.desired.stop = max(world.desired.stop, Stop.DRAIN)
+        assert world.run(1).observed.finished
+        assert not any(unit.alive for unit in observed.units.values())
+
+
+TestSupervision = Supervision.TestCase
+TestSupervision.settings = settings(max_examples=100, stateful_step_count=40)

@@ -1,0 +1,83 @@
+"""Real SGLang behind the real router, on both backends."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from contract import HELLO, EngineContract, client_for
+from support import REAL, causes, http, inner, restarts, serve, streaming, wait_until_mended, worker
+
+FLOAT32 = REAL | {"args": ["--dtype", "float32"]}
+
+
+def greedy(deployment):
+    sampling = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
+    body = {"text": "The three primary colours are", "sampling_params": sampling}
+    tokens = http.post(f"{deployment.router_url}/generate", json=body).json()["output_ids"]
+    with client_for(deployment) as client:
+        chat = client.chat.completions.create(
+            model="tiny", messages=HELLO, max_tokens=20, temperature=0
+        )
+    return tokens, chat.choices[0].message.content
+
+
+@pytest.fixture(scope="module")
+def undivided(tmp_path_factory):
+    alone = {"prefill": None, "decode": None, "direct": {}}
+    with serve(tmp_path_factory.mktemp("direct"), **FLOAT32, **alone) as deployment:
+        tokens, text = greedy(deployment)
+    assert len(tokens) == 40
+    return tokens, text
+
+
+@pytest.fixture(scope="module", params=["mooncake", "nixl"])
+def deployment(request, tmp_path_factory, undivided):
+    with serve(tmp_path_factory.mktemp("pd"), **FLOAT32, transfer={"backend": request.param}) as up:
+        yield up
+
+
+def test_the_first_request_gets_the_greedy_tokens_of_a_direct_worker(deployment, undivided):
+    assert greedy(deployment) == undivided
+
+
+class TestContract(EngineContract):
+    pass
+
+
+def test_http_and_bootstrap_ports_are_on_loopback(deployment):
+    status = deployment.status()
+    for each in (*status.workers, status.router):
+        listening = [c for c in psutil.Process(each.pid).net_connections() if c.status == "LISTEN"]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("id_", ["prefill-0", "decode-0"])
+def test_a_killed_worker_comes_back_with_correct_text(deployment, undivided, id_):
+    before = restarts(deployment)
+    os.kill(worker(deployment, id_).pid, signal.SIGKILL)
+    wait_until_mended(deployment, id_, before.get(id_, 0) + 1, timeout=300)
+    assert greedy(deployment) == undivided
+    assert restarts(deployment) == before | {id_: before.get(id_, 0) + 1}
+
+
+def test_a_restart_lets_a_stream_finish(deployment):
+    with streaming(deployment.router_url, 40) as rest:
+        deployment.restart("decode-0")
+        *_, last, done = rest()
+    assert '"finish_reason":"length"' in last
+    assert done == "data: [DONE]"
+
+
+@pytest.mark.parametrize(
+    ("title", "number", "cause"),
+    [
+        ("sglang::detokenizer", signal.SIGKILL, "lost its inner process sglang::detokenizer"),
+        ("sglang::scheduler", signal.SIGSTOP, "hung"),
+    ],
+)
+def test_an_inner_process_that_dies_or_hangs_is_noticed(deployment, title, number, cause):
+    times = restarts(deployment).get("prefill-0", 0) + 1
+    os.kill(inner(worker(deployment, "prefill-0").pid, title), number)
+    wait_until_mended(deployment, "prefill-0", times, timeout=300)
+    assert cause in causes(deployment, "prefill-0")
