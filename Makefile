@@ -15,10 +15,12 @@ run: install
 install: $(UV)
 	@sh launch/system-libraries.sh
 	$(SYNC) --extra sglang --extra nixl --extra $(MOONCAKE)
+	@$(BIN)/python -m compileall -q pdserve
 
 # No engine: enough for the simulated one. It leaves an installed engine in place.
 install-core: $(UV)
 	$(SYNC) --inexact
+	@$(BIN)/python -m compileall -q pdserve
 
 lint: install-core
 	$(BIN)/ruff check .

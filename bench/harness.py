@@ -13,6 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from pdserve.supervisor import remote
+from pdserve.supervisor.store import Store
+
 ROOT = Path(__file__).parent.parent
 PDSERVE = str(Path(sys.executable).parent / "pdserve")
 QUICKSTART = ROOT / "topologies" / "quickstart.yaml"
@@ -61,6 +64,27 @@ def wait_for(condition, timeout=600, every=0.05):
 def first_token(url, model):
     body = {"model": model, "prompt": "The capital of France is", "max_tokens": 1}
     wait_for(lambda: request(f"{url}/v1/completions", body))
+
+
+def simulated(folder, prefill=2, decode=2, **keys):
+    roles = {"prefill": {"count": prefill}, "decode": {"count": decode}}
+    host = {"engine": "simulated", "gpu_budget": prefill + decode, "router": {"port": 0}}
+    return write_topology(folder, model="m", **roles, **host, **keys)
+
+
+def real(folder, **keys):
+    model = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "m", "device": "cpu"}
+    return write_topology(folder, **model, prefill={}, decode={}, router={"port": 0}, **keys)
+
+
+def status():
+    """Asked from this process, since it is polled."""
+    return remote.status(Store("bench"))
+
+
+def restarts():
+    now = status()
+    return sum(each.restarts for each in (*now.workers, now.router))
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def _abandoned(last: Status) -> Status:
             "pid": None,
             "error": f"the supervisor (pid {last.pid}) was killed, and its processes with it",
             "router": last.router.model_copy(update=gone),
-            "workers": [worker.model_copy(update=gone) for worker in last.workers],
+            "workers": [w.model_copy(update=gone | {"in_router": False}) for w in last.workers],
             "pairs": [pair.model_copy(update={"ok": None}) for pair in last.pairs],
             "download": None,
         }

@@ -49,6 +49,7 @@ def status(
                 role=str(unit.role),
                 gpu_ids=list(plan.workers[unit.id].gpu_ids),
                 bootstrap_port=plan.ports[unit.id].bootstrap,
+                in_router=unit.routed,
             )
             for unit in observed.workers
         ],

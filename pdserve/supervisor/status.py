@@ -26,6 +26,7 @@ class WorkerStatus(ProcessStatus):
     role: str
     gpu_ids: list[int]
     bootstrap_port: int | None
+    in_router: bool = False  # as the router itself last listed it
 
 
 class PairStatus(_Report):

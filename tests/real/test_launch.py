@@ -115,7 +115,7 @@ def test_tp_2_and_direct_workers_agree_behind_smg_and_outlive_their_fork_server(
             {"decode": {"args": ["--no-such-flag"]}},
             "^decode-0 exited with code 2: .*--no-such-flag",
         ),
-        ({"prefill": {"tp": 2}}, "^prefill-0 .*: AssertionError"),  # nine heads
+        ({"prefill": {"tp": 2}}, "^prefill-0 .*: RuntimeError: .* exceeds"),  # 3 KV heads
         (
             {"transfer": {"force_rdma": True, "ib_device": "absent_0"}},
             "^(prefill|decode)-0 .*(IB|InfiniBand|RDMA|Mooncake)",
