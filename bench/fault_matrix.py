@@ -10,6 +10,7 @@ from strikes import STRIKES
 
 RATE = 20
 WINDOW = 40  # seconds of traffic after the fault
+LONGEST = 120  # if it is not ready again by then
 CASES = [
     ("SIGKILL", "prefill"),
     ("SIGKILL", "decode"),
@@ -43,7 +44,7 @@ def _run_case(path, name, role, rng):
             struck = time.monotonic()
             STRIKES[name](victim["pid"], victim["url"], peer["url"])
             out = ready = None
-            while (elapsed := time.monotonic() - struck) < WINDOW:
+            while (elapsed := time.monotonic() - struck) < (WINDOW if ready else LONGEST):
                 now = harness.status()
                 if out is None and not all(worker.in_router for worker in now.workers):
                     out = time.monotonic() - struck
@@ -55,17 +56,16 @@ def _run_case(path, name, role, rng):
             still_listed = _listed_by_hand(script, urls[victim["id"]])
 
         def seconds(value):
-            return f"over {WINDOW} s" if value is None else f"{value:.2f} s"
+            return f"over {LONGEST} s" if value is None else f"{value:.2f} s"
 
         def failures(load):
-            last = max((result.sent - struck for result in load.failed), default=None)
-            return "0" if last is None else f"{len(load.failed)}, last sent at {last:+.1f} s"
+            return sum(result.sent < struck + WINDOW for result in load.failed)
 
         row = [f"{name}, {victim['role']}", seconds(out), seconds(ready), harness.restarts()]
         row += [failures(ours), "still listed" if still_listed else "dropped", failures(theirs)]
         print("|", " | ".join(map(str, row)), "|", flush=True)
         late = [result for result in ours.failed if result.sent > struck + 0.5]
-        return WINDOW if out is None else out, len(late)
+        return LONGEST if out is None else out, len(late)
 
 
 def matrix(folder, rng):

@@ -8,9 +8,11 @@ from endurance import chaos, overload
 from fault_matrix import matrix, rolling
 from overhead import idle, throughput
 from restart_time import restart
+from wrong_text import wrong_text
 
 PARTS = {
-    part.__name__: part for part in (matrix, rolling, restart, chaos, overload, idle, throughput)
+    part.__name__: part
+    for part in (matrix, rolling, restart, wrong_text, chaos, overload, idle, throughput)
 }
 
 

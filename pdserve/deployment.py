@@ -25,7 +25,6 @@ class Deployment:
         self._named = name is not None
         self._store = Store(self.name)
         self._runner: Runner | None = None
-        self._last: Status | None = None
 
     @property
     def router_url(self) -> str:
@@ -34,8 +33,8 @@ class Deployment:
 
     def status(self) -> Status:
         """What `pdserve status --json` prints."""
-        self._started()
-        return self._last or remote.status(self._store)
+        runner = self._started()
+        return (runner.done.done() and runner.last_status) or remote.status(self._store)
 
     def restart(self, *worker_ids: str) -> None:
         """Drain and restart workers in turn, and wait until they serve. None means all."""
@@ -50,14 +49,13 @@ class Deployment:
     def _start(self) -> Runner:
         if self._runner and not self._runner.done.done():
             raise UsageError("the deployment has already been started")
-        self._runner, self._last = Runner(self.topology, self._store), None
+        self._runner = Runner(self.topology, self._store)
         self._runner.start()
         return self._runner
 
     def _tidy(self, failed: bool) -> None:
         """Nobody will ask for an unnamed deployment's logs, unless something went wrong."""
         if not self._named and not failed:
-            self._last = self.status()
             shutil.rmtree(self._store.folder, ignore_errors=True)
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """The `pdserve` command. Each verb imports its work when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -48,6 +49,8 @@ def main() -> None:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log is not limited to the locale
     if "up" not in sys.argv:  # whose children would inherit it
         os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # saves a scan of every package
     try:

@@ -18,7 +18,8 @@ class Load:
     """A scheduler's own report. It renews it at each step, and every second when idle."""
 
     beat: float | None  # changes whenever the scheduler's loop turns
-    work: float  # grows whenever it computes
+    work: float  # grows as it computes, except in decode steps of 2 s or more
+    running: int
     queued: int  # requests that wait their turn behind others
     sending: int  # requests whose KV is on its way out
 
@@ -62,6 +63,7 @@ class WorkerClient:
         return Load(
             beat=min((rank["timestamp"] for rank in ranks), default=None),
             work=prefilled + decoded,
+            running=sum(rank.get("num_running_reqs", 0) for rank in ranks),
             queued=total("queues", "waiting", "retracted")
             + total("disaggregation", "decode_prealloc_queue_reqs"),
             sending=total("disaggregation", "prefill_inflight_queue_reqs"),
@@ -109,6 +111,19 @@ class WorkerClient:
 
 def rendezvous(host: str, bootstrap_port: int, room: int) -> dict[str, Any]:
     return {"bootstrap_host": host, "bootstrap_port": bootstrap_port, "bootstrap_room": room}
+
+
+def sheds_load(error: BaseException) -> bool:
+    """The engine or the router turned a request away because it has too many."""
+    signs = ("queue is full", "by a higher priority request", "waiting timeout reached")
+    return isinstance(error, http.RefusedError) and (
+        error.status in (408, 429) or any(sign in str(error) for sign in signs)
+    )
+
+
+def refuses_logprobs(error: BaseException) -> bool:
+    """As some kinds of speculative decoding do."""
+    return isinstance(error, http.RefusedError) and error.status == 400 and "logprob" in str(error)
 
 
 def _request(prompt: Sequence[int], count: int) -> dict[str, Any]:

@@ -36,11 +36,6 @@ def phase(line: str) -> str | None:
     return next((name for sign, name in _PHASES.items() if sign in line), None)
 
 
-def is_vital(title: str) -> bool:
-    """Whether a worker cannot serve without the inner process that `ps` shows by this title."""
-    return title.startswith(("sglang::scheduler", "sglang::detokenizer", "sglang::data_parallel"))
-
-
 def fell_back_to_tcp(line: str) -> bool:
     return bool(_NO_RDMA.search(line))
 

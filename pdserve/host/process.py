@@ -16,6 +16,8 @@ from typing import Any, Self
 from pdserve.host import tree
 from pdserve.host.spec import ProcessSpec
 
+KILL_PATIENCE = 120.0  # freeing a large, pinned KV cache can itself take many seconds
+
 _KEEPER = Path(__file__).parent.parent / "child" / "keeper.py"
 
 
@@ -124,16 +126,22 @@ class Child:
     async def exited(self) -> Exit:
         return await asyncio.shield(self._exit)
 
-    async def close(self) -> None:
-        """Kill whatever still runs, and return once all of it has gone."""
+    async def close(self) -> bool:
+        """Kill whatever still runs, and wait until all of it has gone.
+
+        False if it has not: a process that is stuck in a driver outlasts even SIGKILL.
+        """
         self._send(signal=signal.SIGKILL)
         try:
-            if self._listener:
-                await asyncio.shield(self._listener)
-        finally:
-            (self._writer or self._channel).close()
-        while self._keeper and self._keeper.poll() is None:
-            await asyncio.sleep(0.005)
+            async with asyncio.timeout(KILL_PATIENCE):
+                with contextlib.closing(self._writer or self._channel):
+                    if self._listener:
+                        await asyncio.shield(self._listener)
+                while self._keeper and self._keeper.poll() is None:
+                    await asyncio.sleep(0.005)
+        except TimeoutError:
+            return False
+        return True
 
 
 async def _receive(reader: asyncio.StreamReader) -> dict[str, Any]:

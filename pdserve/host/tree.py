@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable
@@ -65,6 +66,16 @@ def titles(pid: int) -> dict[Identity, str]:
     for process in members(pid):
         with contextlib.suppress(psutil.Error):
             found |= dict.fromkeys(identities([process.pid]), " ".join(process.cmdline()).strip())
+    return found
+
+
+def shared_memory(processes: Iterable[Identity]) -> set[Path]:
+    """The files in /dev/shm that they have mapped."""
+    found: set[Path] = set()
+    for process in processes:
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+            found.update(map(Path, re.findall(r" (/dev/shm/[^/\s]+)$", maps, re.M)))
     return found
 
 

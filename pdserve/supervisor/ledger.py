@@ -121,7 +121,7 @@ def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float)
 def _move(observed: Observed, unit: Unit, state: State, cause: str, now: float) -> None:
     assert state in TRANSITIONS[unit.state], (unit.id, unit.state, state)
     if unit.state is State.READY:
-        unit.longest_ready = max(unit.longest_ready or 0, now - unit.since)
+        unit.longest_ready = max(unit.longest_ready, now - unit.since)
     if state is State.READY:
         unit.blamed, unit.peer_restarted = False, None
     if state in (State.DRAINING, State.STOPPING):

@@ -38,9 +38,9 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
         case State.PROVING | State.READY if fault or replace:
             return Move(unit.id, State.DRAINING, fault.cause if fault else _REQUESTED)
         case State.PROVING | State.READY if unit.silent_since is not None:
-            # A compile is more likely before its first request than after it.
-            served = unit.longest_ready is not None
-            limit = desired.timeouts.stall if served else desired.timeouts.cpu_only
+            # Its first requests may well set off a long compile.
+            warm = unit.longest_ready >= desired.health.stable
+            limit = desired.timeouts.stall if warm else desired.timeouts.cpu_only
             if now - unit.silent_since >= limit:
                 return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
         case State.DRAINING if (
@@ -73,7 +73,7 @@ def last_cause(unit: Unit) -> str:
 def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
     if replace or not (unit.fault and unit.fault.counted):
         return Start(unit.id, unit.cause, afresh=replace)
-    proved_itself = (unit.longest_ready or 0) >= desired.health.stable
+    proved_itself = unit.longest_ready >= desired.health.stable
     failures = 1 if proved_itself else unit.failures + 1
     if failures > desired.health.max_restarts:
         cause = f"{last_cause(unit)} (gave up after {failures - 1} restarts)"

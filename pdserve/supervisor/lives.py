@@ -5,11 +5,12 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import aiohttp
 
-from pdserve.engine import logs
+from pdserve.engine import footprint, logs
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http, tree
 from pdserve.host.files import LogReader
@@ -55,6 +56,7 @@ class Life:
         self._id = id_
         self._of = (id_, number)
         self._up = False
+        self._litter: list[Path] = []
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
 
@@ -79,11 +81,19 @@ class Life:
         finally:
             context.pulses.pop(self._id, None)
             if self.child:
-                await self.child.close()
+                await self._clear_away(self.child)
                 end = await self.child.exited()
                 output, crashed = end.tail, crashed or (end.code or 0) > 0
             error_line = logs.root_error(output, marked_only=not crashed)
             context.post(m.Gone(*self._of, error_line, tuple(logs.excerpt(output))))
+
+    async def _clear_away(self, child: Child) -> None:
+        if not await child.close():
+            pids = sorted(process.pid for process in child.known if tree.is_alive(process))
+            self._context.warn(f"{self._id} outlasts SIGKILL and may hold its GPUs: pids {pids}")
+        for path in self._litter:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     async def _run(self) -> None:
         context = self._context
@@ -139,9 +149,10 @@ class Life:
 
         layout = await self._come_up(child, log, ask)
         titles = tree.titles(child.pid)
-        vital = {process: title for process, title in titles.items() if logs.is_vital(title)}
+        vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
         watched = [*child.known, *vital]
         child.known |= titles.keys()
+        self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
         pulse = context.pulses[self._id] = Pulse(client, child.pid, self._plan.topology.health.hang)
         context.post(m.Healthy(*self._of, layout))
 

@@ -4,12 +4,12 @@ import asyncio
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
 import aiohttp
 
-from pdserve.engine.client import Generation, WorkerClient, rendezvous
+from pdserve.engine.client import Generation, WorkerClient, refuses_logprobs, rendezvous, sheds_load
 from pdserve.host import http
 from pdserve.router.client import RouterClient
 from pdserve.router.command import ROUTER
@@ -17,6 +17,7 @@ from pdserve.supervisor.messages import Outcome, Path
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.pulse import Pulse
 from pdserve.supervisor.tasks import first_of
+from pdserve.supervisor.waiting import Wait
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
 _PHRASE = 12
@@ -43,27 +44,8 @@ class _StuckError(Exception):
     pass
 
 
-@dataclass
-class _Clock:
-    """Runs only while nothing explains the wait. Each token sets it back."""
-
-    excused: Callable[[], bool]
-    idle: float = 0
-    excused_for: float = 0
-
-    def reset(self) -> None:
-        self.idle = 0
-
-    async def run_out(self, patience: float) -> None:
-        tick = min(0.5, patience / 10)
-        while self.idle < patience:
-            await asyncio.sleep(tick)
-            if self.excused():
-                self.excused_for += tick
-                self.idle = max(0, self.idle - tick)
-            else:
-                self.idle += tick
-        raise _StuckError(f"no answer for {patience:g} s, with no other work in the way")
+class _WrongAnswerError(Exception):
+    pass
 
 
 class Prober:
@@ -81,27 +63,52 @@ class Prober:
         self._warn = warn
         self._tolerance = plan.topology.health.tolerance
         self._rng = random.Random()
+        self._passed: dict[str, tuple[float, float]] = {}
 
     async def probe(self, path: Path, behind: Collection[str], first: bool) -> tuple[Outcome, str]:
         """`behind` are the workers whose backlog could hold this probe up."""
         topology = self._plan.topology
         patience = topology.timeouts.proof if first else topology.health.hang
-        pulses = [self._pulses[id_] for id_ in behind if id_ in self._pulses]
-        clock = _Clock(lambda: any(pulse.explains_delay() for pulse in pulses))
+        began = time.monotonic()
+        wait = Wait(patience, began)
         try:
-            await first_of(self._send(path, clock.reset), clock.run_out(patience))
+            await first_of(
+                self._send(path, lambda: wait.hear(time.monotonic())),
+                self._run_out(wait, path, behind),
+            )
         except _StuckError as error:
             return Outcome.STUCK, str(error)
+        except _WrongAnswerError as error:
+            return Outcome.FAILED, str(error)
         except http.FAILURES as error:
             said = http.describe(error)
-            refused = isinstance(error, http.RefusedError) and error.status
-            if refused == 400 and "logprob" in said and self._tolerance:
-                self._tolerance = 0  # as with some kinds of speculative decoding
+            if refuses_logprobs(error) and self._tolerance:
+                self._tolerance = 0
                 self._warn(f"probes will not check the text: the engine refuses with {said}")
                 return Outcome.BUSY, said
-            crowded = refused == 429 or "queue is full" in said or clock.excused_for >= patience
-            return Outcome.BUSY if crowded else Outcome.FAILED, said
+            # To have lasted this long it was excused, so this is the engine's own time-out.
+            timed_out = time.monotonic() - wait.heard_at > patience
+            return Outcome.BUSY if timed_out or sheds_load(error) else Outcome.FAILED, said
+        self._passed |= dict.fromkeys(path, (began, time.monotonic()))
         return Outcome.PASSED, ""
+
+    async def _run_out(self, wait: Wait, path: Path, behind: Collection[str]) -> None:
+        tick, routed = min(0.5, wait.patience / 10), path == (ROUTER,)
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(tick)
+            now = time.monotonic()
+            if now - before > wait.patience / 2:  # the supervisor itself stood still
+                wait.hear(now)
+            # A router with an admission limit has a queue of its own, which we cannot see.
+            busy = [
+                id_
+                for id_ in behind
+                if (pulse := self._pulses.get(id_))
+                and (pulse.explains_delay() or (routed and pulse.is_serving()))
+            ]
+            if wait.is_stuck(now, busy, {} if routed else self._passed):
+                raise _StuckError(f"no answer for {wait.patience:g} s, with no work ahead of it")
 
     async def _send(self, path: Path, on_token: Callable[[], object]) -> None:
         prompt = make_prompt(self._rng, self.vocabulary)
@@ -139,7 +146,7 @@ class Prober:
         if scored:
             reference = (await prefill.score(prompt + result.tokens))[-TOKENS:]
             if (error := text_error(result.logprobs, reference)) > self._tolerance > 0:
-                raise ValueError(
+                raise _WrongAnswerError(
                     f"wrong text: its log-probabilities are off by {error:.2f}, "
                     f"where health.tolerance is {self._tolerance:g}"
                 )
@@ -150,4 +157,4 @@ class Prober:
 
 def _expect(got: int, wanted: int) -> None:
     if got != wanted:
-        raise ValueError(f"{got} tokens came back, not {wanted}")
+        raise _WrongAnswerError(f"{got} tokens came back, not {wanted}")

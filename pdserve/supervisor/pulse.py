@@ -64,6 +64,9 @@ class Pulse:
         late = now - self._beat_at > 2 * self._silence.period
         return late or (backlog and now - self._progress_at < self._hang)
 
+    def is_serving(self) -> bool:
+        return bool(self._load and self._load.running)
+
     async def watch(
         self, processes: Collection[tree.Identity], report: Callable[[bool], object]
     ) -> NoReturn:
@@ -87,9 +90,9 @@ class Pulse:
         except http.FAILURES:
             return False
         before, self._load = self._load, load
-        if before and (load.work != before.work or load.sending < before.sending):
-            self._progress_at = time.monotonic()
         if before and load.beat is not None and load.beat == before.beat:
             return False
+        if before and (load.running or load.work != before.work or load.sending < before.sending):
+            self._progress_at = time.monotonic()
         self._beat_at = time.monotonic()
         return True

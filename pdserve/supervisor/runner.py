@@ -43,6 +43,7 @@ class Runner:
         for future in (self.ready, self.done):
             future.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         self.store = store
+        self.last_status: Status | None = None
         self._topology = topology
         self._listener = listener
         self._own_process = own_process
@@ -97,6 +98,9 @@ class Runner:
             return loop.status()
 
     def _hear(self, status: Status, events: Sequence[Event]) -> None:
+        self.last_status = status
         self._listener(status, events)
-        if status.state is DeploymentState.READY and not self.ready.done():
+        # By the event: a fault may have followed it before this status was taken.
+        proved = any((e.subject, e.state) == ("deployment", DeploymentState.READY) for e in events)
+        if proved and not self.ready.done():
             self.ready.set_result(status)

@@ -59,7 +59,7 @@ class Unit:
     healthy: bool = False
     killed: bool = False
     silent_since: float | None = None
-    longest_ready: float | None = None
+    longest_ready: float = 0
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
     last_words: Gone | None = None

@@ -33,8 +33,10 @@ def text(value: Any) -> str:
 def name(value: Any) -> str:
     """Text that is shown and passed as one argument."""
     result = text(value).strip()
-    if not result or result.startswith("-") or not result.isprintable():
-        raise ValueError(f"expected a name on one line that does not start with '-', got {value!r}")
+    if not result or result.startswith("-"):
+        raise ValueError(f"expected a name that does not start with '-', got {value!r}")
+    if not result.isprintable():
+        raise ValueError(f"{value!r} holds an invisible character; type it again")
     if result[0] in "\u2018\u2019\u201c\u201d":
         raise ValueError(f"{result} has typographic quotes; use plain ones")
     return result

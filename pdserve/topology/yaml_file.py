@@ -63,7 +63,10 @@ def _refuse(document: Document, message: str, fix: str = "", line: int | None = 
 def _refuse_syntax(document: Document, text: str, error: MarkedYAMLError) -> NoReturn:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     fix = "Check the indentation, brackets and quotes."
-    if "\t" in "".join(text.splitlines()[line - 1 : line]):
+    written = "".join(text.splitlines()[line - 1 : line])
+    if written.startswith("```"):
+        fix = "Remove the Markdown fence."
+    elif "\t" in written:
         fix = "YAML does not allow tabs here. Use spaces."
     elif error.context_mark and error.context_mark.line + 1 != line:
         fix = f"Check the indentation, brackets and quotes from line {error.context_mark.line + 1}."

@@ -82,6 +82,21 @@ def test_a_daemonised_grandchild_does_not_survive(tmp_path, victim):
     assert survivors(everyone) == []
 
 
+def test_closing_gives_up_on_what_does_not_end(tmp_path, monkeypatch):
+    async def go():
+        child = await Child.spawn(python("import time; time.sleep(600)"), tmp_path / "log")
+        keeper = psutil.Process(child.pid).parent()
+        keeper.suspend()  # it now reports nothing, as when its child is stuck in a driver
+        with monkeypatch.context() as patch:
+            patch.setattr("pdserve.host.process.KILL_PATIENCE", 0.1)
+            ended = await child.close()
+        await child.exited()
+        keeper.resume()
+        return ended, await child.close()
+
+    assert asyncio.run(go()) == (False, True)
+
+
 @given(st.lists(st.integers(1, 9), max_size=12))
 def test_a_secret_is_masked_wherever_reads_split_it(sizes):
     log, data = Log("/dev/null", ["hunter2hunter2"]), b"hunt hunter2hunter2 and hunter2hunter2\n"

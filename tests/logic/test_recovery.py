@@ -95,9 +95,9 @@ def test_the_count_of_restarts_resets_only_after_sustained_readiness(ready_for, 
 def test_a_silent_worker_leaves_the_router_and_returns_without_a_restart():
     world = serving(1, 2)
     world.pending.append(m.Silent("decode-0", 1, True))
-    assert world.run(200).observed.route == {"prefill-0", "decode-1"}
+    assert world.run(1200, step=5).observed.route == {"prefill-0", "decode-1"}
     world.pending.append(m.Silent("decode-0", 1, False))
-    assert (world.run(2).observed.state, world.restarted) == ("ready", [])
+    assert (world.run(130).observed.state, world.restarted) == ("ready", [])
     world.pending.append(m.Silent("decode-0", 1, True))
     assert world.run(310).restarted == ["decode-0"]
 

@@ -6,7 +6,20 @@ import signal
 import psutil
 import pytest
 from contract import HELLO, EngineContract, client_for
-from support import REAL, causes, http, inner, restarts, serve, streaming, wait_until_mended, worker
+from support import (
+    REAL,
+    causes,
+    family,
+    http,
+    inner,
+    restarts,
+    serve,
+    streaming,
+    wait_until_mended,
+    worker,
+)
+
+from pdserve.host import tree
 
 FLOAT32 = REAL | {"args": ["--dtype", "float32"]}
 
@@ -55,9 +68,16 @@ def test_http_and_bootstrap_ports_are_on_loopback(deployment):
 @pytest.mark.parametrize("id_", ["prefill-0", "decode-0"])
 def test_a_killed_worker_comes_back_with_correct_text(deployment, undivided, id_):
     before = restarts(deployment)
+    litter = [
+        path
+        for path in tree.shared_memory(family(worker(deployment, id_).pid))
+        if "sgl" in path.name
+    ]
     os.kill(worker(deployment, id_).pid, signal.SIGKILL)
     wait_until_mended(deployment, id_, before.get(id_, 0) + 1, timeout=300)
     assert greedy(deployment) == undivided
+    assert litter
+    assert not any(path.exists() for path in litter)
     assert restarts(deployment) == before | {id_: before.get(id_, 0) + 1}
 
 

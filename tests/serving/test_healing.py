@@ -110,6 +110,30 @@ def test_a_long_queue_is_not_a_fault(tmp_path):
         assert "not proved" not in causes(deployment, "deployment")
 
 
+def test_a_queue_at_the_healthy_end_does_not_hide_a_broken_worker(tmp_path):
+    prefill = {"args": ["--max-running-requests", 1, "--sim-step-ms", 30]}
+    with serve(tmp_path, prefill=prefill, decode=TWO, health=QUICK) as deployment:
+        inject_fault(deployment, "decode-0", "broken-kv")
+        # Straight to the prefill and without a transfer, so that its queue never empties.
+        url, alone = (
+            worker(deployment, "prefill-0").url,
+            {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0},
+        )
+        with steady_load(url, clients=4, **alone):
+            wait_until_mended(deployment, "decode-0")
+        assert restarts(deployment) == {"decode-0": 1}
+
+
+def test_a_queue_in_the_router_is_not_a_fault(tmp_path):
+    router = {
+        "port": 0,
+        "args": ["--max-concurrent-requests", 1, "--rate-limit-tokens-per-second", 0],
+    }
+    with serve(tmp_path, router=router, health=QUICK) as deployment:
+        assert complete(deployment.router_url, max_tokens=1200)  # for over twice `hang`
+        assert "not proved" not in causes(deployment, "deployment")
+
+
 def test_direct_workers_share_the_traffic_and_take_all_of_it_in_a_crash_loop(tmp_path):
     def prefilled(id_):
         loads = http.get(f"{worker(deployment, id_).url}/v1/loads").json()["loads"]

@@ -9,24 +9,30 @@ from pdserve.child.simulated import settings
 from pdserve.child.simulated.faults import Faults
 
 
-def _fork_inner_process() -> None:
-    """It does nothing. But SGLang has such processes, and tests kill and stop them."""
+def _fork_inner_process(faults: Faults) -> None:
+    """It does no work. But as in SGLang, the worker lives on without it and answers nothing."""
     parent_alive, held_by_parent = os.pipe()
-    if os.fork() == 0:
+    if (inner := os.fork()) == 0:
         os.close(held_by_parent)
         setproctitle.setproctitle("sglang::scheduler (simulated)")
         os.read(parent_alive, 1)
         os._exit(0)
 
+    def stall_without_it() -> None:
+        os.waitpid(inner, 0)
+        faults.inject("stall")
+
+    threading.Thread(target=stall_without_it, daemon=True).start()
+
 
 def main() -> None:
     chosen = settings.parse(sys.argv[1:])
-    _fork_inner_process()
+    faults = Faults()
+    _fork_inner_process(faults)
     began = time.monotonic()
     while (left := chosen.sim_start_seconds - (time.monotonic() - began)) > 0:
         print(f"simulated engine: Load weight begin, {left:.1f} s to go")
         time.sleep(min(left, 0.2))
-    faults = Faults()
     if chosen.sim_fault:
         faults.inject(chosen.sim_fault)
     if faults.stalled:
