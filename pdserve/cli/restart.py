@@ -19,9 +19,7 @@ def run(
     from pdserve.supervisor.store import Store
 
     if bool(workers) == everyone:
-        raise UsageError(
-            "name a worker or give --all, but not both\n  `pdserve status` lists them."
-        )
+        raise UsageError("either name a worker or give --all\n  `pdserve status` lists them.")
     status = remote.restart(Store.find(name), workers or [])
     if as_json:
         print_json(status.model_dump(mode="json"))

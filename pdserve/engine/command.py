@@ -27,7 +27,6 @@ _CPU_FLAGS = {
     "--max-total-tokens": ["8192"],
     "--disable-overlap-schedule": [],
     "--sleep-on-idle": [],
-    "--skip-server-warmup": [],  # there is nothing to compile, and the proof comes next
     # A CPU is slow: keep each step short and reported, so that work is not taken for a hang.
     "--chunked-prefill-size": ["512"],
     "--load-snapshot-publish-interval": ["1"],

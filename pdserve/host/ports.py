@@ -47,11 +47,13 @@ class PortBook:
         """Take a given port. Returns why that is not possible, if it is not."""
         if port in self._held:
             return "is already taken by this deployment"
+        if not self._hold(port):
+            return "belongs to another pdserve deployment (see `pdserve status`)"
         if error := _bind_error(host, port):
             if error.errno == errno.EADDRINUSE:
                 return f"is in use{_holder(port)}"
             return f"cannot be bound on {host}: {error.strerror}"
-        return None if self._hold(port) else "is reserved by another pdserve deployment"
+        return None
 
     def exclude(self, port: int) -> None:
         """Never pick this one."""

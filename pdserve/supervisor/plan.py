@@ -73,7 +73,8 @@ class Plan:
         mask = f" (CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']})" if masked else ""
         if not visible:
             raise StartError(
-                f"no GPU is visible{mask}\n  Check `nvidia-smi`, or try it with `--device cpu`."
+                f"no GPU is visible{mask}\n  Check `nvidia-smi`. With no GPU, `--engine simulated` "
+                "rehearses any topology, and `--device cpu` serves a small model."
             )
         raise UsageError(
             f"the topology uses GPU {highest}, but only {len(visible)} are visible{mask}\n"

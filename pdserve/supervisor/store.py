@@ -50,12 +50,13 @@ class Store:
     @classmethod
     def find(cls, name: str | None) -> "Store":
         """The named deployment, else the only one running, else the most recent."""
-        stores = [
-            cls(p.parent.name) for p in home().glob("*/lock") if _NAME.fullmatch(p.parent.name)
-        ]
+        folders = (lock.parent.name for lock in home().glob("*/lock"))
+        stores = [cls(folder) for folder in folders if _NAME.fullmatch(folder)]
+        # A start that was refused outright has left nothing but its lock.
+        stores = [store for store in stores if store.status_file.exists() or store.is_running()]
         if name is not None:
-            if (store := cls(name))._lock.exists():
-                return store
+            if name in (store.name for store in stores):
+                return cls(name)
             known = ", ".join(sorted(store.name for store in stores)) or "none"
             raise UsageError(f"no deployment is named {name}\n  Known deployments: {known}.")
         running = [store for store in stores if store.is_running()]
@@ -64,7 +65,7 @@ class Store:
             raise UsageError(f"several deployments are running: {names}\n  Pick one with --name.")
         if not stores:
             raise NotRunningError(f"no deployment in {home()}\n  Start one with `pdserve up FILE`.")
-        return running[0] if running else max(stores, key=lambda s: s.folder.stat().st_mtime)
+        return running[0] if running else max(stores, key=lambda s: s.status_file.stat().st_mtime)
 
     def log(self, id_: str) -> Path:
         return self.logs / f"{id_}.log"

@@ -39,7 +39,7 @@ def check(file: TopologyFile, workers: Sequence[WorkerSpec]) -> Iterator[Violati
 def _roles(file: TopologyFile) -> Iterator[Violation]:
     prefill, decode, direct = (file.role(role).count for role in Role)
     if not (prefill or decode or direct):
-        fix = "Give at least one prefill and one decode worker, or one direct worker."
+        fix = "Give a count of 1 or more to both prefill and decode, or to direct."
         yield Violation((), "no workers", fix, _of_roles("count"))
     elif bool(prefill) != bool(decode):
         has, lacks = ("prefill", "decode") if prefill else ("decode", "prefill")

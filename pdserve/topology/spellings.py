@@ -65,6 +65,8 @@ def seconds(value: Any) -> Any:
     match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)", value.lower())
     if match:
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+    if isinstance(value, str) and value[-1:].isalpha():
+        raise ValueError(f"expected a number of seconds, or one with s, m or h, got {value!r}")
     return number(value)
 
 

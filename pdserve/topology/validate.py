@@ -97,7 +97,9 @@ def _meant(path: KeyPath) -> KeyPath | None:
 
 
 def _unknown_key(path: KeyPath, meant: KeyPath | None) -> Violation:
-    if meant is None:
+    if ":" in str(path[-1]):
+        fix = "Put a space after the colon."
+    elif meant is None:
         fix = f"Keys here: {', '.join(_known_keys(path))}. Engine flags go in `args`."
     elif meant[:-1] == path[:-1]:
         fix = f"Did you mean `{meant[-1]}`?"

@@ -38,6 +38,9 @@ def test_bad_options_exit_with_2_and_start_nothing(cli, args, message):
 
 
 def test_with_no_deployment(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        refused = cli.topology("x.yaml", router={"port": taken.getsockname()[1]})
+        assert "is in use" in cli.run("up", refused, code=1).stderr
     assert "pdserve up" in cli.run("status", code=1).stderr
     assert "no deployment is named x" in cli.run("logs", "--name", "x", code=2).stderr
     assert cli.json("down")["was_running"] is False
@@ -92,7 +95,7 @@ def test_a_detached_deployment_from_up_to_down(cli):
     everyone = family(status["pid"])
     assert cli.json("down")["was_running"]
     assert survivors(everyone) == []
-    assert logs.stdout.read().count("simulated engine: serving") == 2
+    assert [line[:3] for line in logs.stdout] == ["sim", "---", "sim"]
     followed = list(map(json.loads, events.stdout))
     assert followed == cli.json("events")["events"]
     assert [e["state"] for e in followed if e["subject"] == "deployment"] == [

@@ -5,10 +5,12 @@ import asyncio
 import contextlib
 import functools
 import json
+import logging
 import signal
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http_exceptions import BadHttpMessage
 
 from pdserve.child.simulated import dialects
 from pdserve.child.simulated.engine import Engine, TransferError
@@ -126,6 +128,10 @@ class _Server:
 
 async def serve(settings: argparse.Namespace, faults: Faults) -> None:
     """Returns after SIGTERM, once the requests in flight have finished."""
+    # The routers try gRPC on each new worker, and aiohttp logs a traceback for that.
+    logging.getLogger("aiohttp.server").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], BadHttpMessage))
+    )
     engine = Engine(settings, faults)
     server = _Server(engine)
     sites = [(server.app(), settings.port)]
