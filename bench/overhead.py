@@ -42,17 +42,20 @@ def idle(folder, _rng):
 
 def _rate(url):
     with Load(url, clients=32, count=4, check_text=False) as load:
-        time.sleep(2.5)
+        time.sleep(0.3)
     assert not load.failed
     return len(load.results) / (load.results[-1].done - min(r.sent for r in load.results))
 
 
 def throughput(folder, _rng):
-    """With steps that take no time, so that the CPU is the limit and any overhead shows."""
+    """With steps that take no time, so that the CPU is the limit and any overhead shows.
+
+    The turns are short and many, because a shared host's speed drifts from second to second.
+    """
     path = harness.simulated(folder, args="--sim-step-ms 0 --sim-decode-ms 0")
     with twins(path) as (status, script):
         ours, theirs = [], []
-        for number in range(20):
+        for number in range(250):
             turns = [(ours, status["router_url"]), (theirs, script.url)]
             for rates, url in turns[:: 1 if number % 2 else -1]:
                 rates.append(_rate(url))

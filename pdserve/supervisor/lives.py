@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,20 +14,18 @@ from pdserve.engine.client import WorkerClient
 from pdserve.host import http, tree
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child, Exit
-from pdserve.router.client import Member, RouterClient
+from pdserve.router.client import RouterClient
 from pdserve.router.command import ROUTER
-from pdserve.router.membership import Membership
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.launcher import Launcher
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.progress import insist_on_progress
-from pdserve.supervisor.pulse import Pulse, Silence
+from pdserve.supervisor.pulse import Pulse
+from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError, first_of
 
 T = TypeVar("T")
-
-_ROUTER_PATIENCE = 30.0  # for a change to its list of workers
 
 
 @dataclass
@@ -38,13 +35,12 @@ class Context:
     plan: Plan
     store: Store
     launcher: Launcher
+    roster: Roster
     session: aiohttp.ClientSession
     post: Callable[[m.Event], None]
     warn: Callable[[str], None]
     changed: Callable[[], None]
     pulses: dict[str, Pulse] = field(default_factory=dict)
-    members: list[Member] = field(default_factory=list)  # what the router should list
-    members_changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Life:
@@ -168,37 +164,10 @@ class Life:
         await first_of(inner_exit(), pulse.watch(watched, report))
 
     async def _watch_router(self, child: Child, log: LogReader) -> NoReturn:
-        context, topology = self._context, self._plan.topology
+        context = self._context
         client = RouterClient(context.session, self._plan.url(ROUTER), self._plan.router_key)
         await self._come_up(child, log, client.entries)
         context.post(m.Healthy(*self._of))
-        ids = {self._plan.url(id_): id_ for id_ in self._plan.workers}
-        membership, silence = Membership(client), Silence(child.pid, topology.health.hang)
-        listed: set[str] = set()
-        agreed_at = time.monotonic()
-        while True:
-            if context.members_changed.is_set():
-                context.members_changed.clear()
-                agreed_at = time.monotonic()
-            try:
-                async with asyncio.timeout(silence.timeout):
-                    urls, agreed = await membership.step(context.members)
-            except http.FAILURES:
-                silence.goes_on(frozen=any(map(tree.is_stopped, child.known)))
-                if silence.seconds > topology.timeouts.stall:
-                    raise TroubleError("hung: it computes, but does not answer") from None
-                agreed_at = time.monotonic()
-                await asyncio.sleep(0.1)
-                continue
-            silence.broken()
-            if urls != listed:
-                listed = urls
-                context.post(m.Listed(*self._of, frozenset(ids[url] for url in urls & ids.keys())))
-            if agreed:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(context.members_changed.wait(), silence.period)
-                agreed_at = time.monotonic()
-            elif time.monotonic() - agreed_at > _ROUTER_PATIENCE:
-                raise TroubleError(f"would not update its workers {membership.refusal}".strip())
-            else:
-                await asyncio.sleep(0.03)
+        await context.roster.maintain(
+            child, client, lambda workers: context.post(m.Listed(*self._of, workers))
+        )

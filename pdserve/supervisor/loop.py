@@ -8,7 +8,6 @@ import aiohttp
 
 from pdserve.engine import model
 from pdserve.host.tree import Identity
-from pdserve.router.client import Member
 from pdserve.supervisor import ledger, report
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.fetching import fetch
@@ -19,6 +18,7 @@ from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.probes import Prober
 from pdserve.supervisor.publisher import Listener, Publisher
 from pdserve.supervisor.reconcile import reconcile
+from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.state import Desired, Observed, Stop, Transition
 from pdserve.supervisor.states import DeploymentState
 from pdserve.supervisor.status import Download, Status
@@ -46,7 +46,14 @@ class Loop:
         self._launcher = Launcher(plan, store, self._tasks)
         self.warn = self._publisher.warn
         self._context = Context(
-            plan, store, self._launcher, session, post, self.warn, self._publisher.changed
+            plan,
+            store,
+            self._launcher,
+            Roster(plan),
+            session,
+            post,
+            self.warn,
+            self._publisher.changed,
         )
         self._prober = Prober(plan, session, self._context.pulses, self.warn)
         self._patrol = Patrol(self.observed, self._prober, self._tasks, post)
@@ -127,12 +134,7 @@ class Loop:
             case m.Probe(path):
                 self._patrol.probe(path)
             case m.Route(workers):
-                plan = self._plan
-                self._context.members = [
-                    Member(plan.url(id_), plan.workers[id_].role, plan.ports[id_].bootstrap)
-                    for id_ in sorted(workers)
-                ]
-                self._context.members_changed.set()
+                self._context.roster.want(workers)
             case m.Declare(DeploymentState.READY):
                 self._launcher.stock_up(serving=True)
 

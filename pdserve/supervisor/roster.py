@@ -1,0 +1,70 @@
+"""Keeps the router's list of workers as `reconcile` wants it, and so watches the router too."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from pdserve.host import http, tree
+from pdserve.host.process import Child
+from pdserve.router.client import Member, RouterClient
+from pdserve.router.membership import Membership
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.pulse import Silence
+from pdserve.supervisor.tasks import TroubleError
+
+_PATIENCE = 30.0  # for a change to the list
+
+
+class Roster:
+    """It outlasts any one router, which is how a restarted one gets its workers back."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._members: list[Member] = []
+        self._changed = asyncio.Event()
+
+    def want(self, workers: frozenset[str]) -> None:
+        plan = self._plan
+        self._members = [
+            Member(plan.url(id_), plan.workers[id_].role, plan.ports[id_].bootstrap)
+            for id_ in sorted(workers)
+        ]
+        self._changed.set()
+
+    async def maintain(
+        self, router: Child, client: RouterClient, report: Callable[[frozenset[str]], object]
+    ) -> NoReturn:
+        """`report` hears which workers the router lists, whenever that changes."""
+        topology = self._plan.topology
+        ids = {self._plan.url(id_): id_ for id_ in self._plan.workers}
+        membership, silence = Membership(client), Silence(router.pid, topology.health.hang)
+        listed: set[str] = set()
+        agreed_at = time.monotonic()
+        while True:
+            if self._changed.is_set():
+                self._changed.clear()
+                agreed_at = time.monotonic()
+            try:
+                async with asyncio.timeout(silence.timeout):
+                    urls, agreed = await membership.step(self._members)
+            except http.FAILURES:
+                silence.goes_on(frozen=any(map(tree.is_stopped, router.known)))
+                if silence.seconds > topology.timeouts.stall:
+                    raise TroubleError("hung: it computes, but does not answer") from None
+                agreed_at = time.monotonic()
+                await asyncio.sleep(0.1)
+                continue
+            silence.broken()
+            if urls != listed:
+                listed = urls
+                report(frozenset(ids[url] for url in urls & ids.keys()))
+            if agreed:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), silence.period)
+                agreed_at = time.monotonic()
+            elif time.monotonic() - agreed_at > _PATIENCE:
+                raise TroubleError(f"would not update its workers {membership.refusal}".strip())
+            else:
+                await asyncio.sleep(0.03)
