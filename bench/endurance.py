@@ -2,7 +2,9 @@
 
 import collections
 import os
+import shutil
 import signal
+import tempfile
 import time
 
 import harness
@@ -14,6 +16,16 @@ from pdserve.supervisor.store import Store
 
 FAULTS = 200
 OVERLOAD_SECONDS = 600
+
+
+def _keep_evidence():
+    kept = shutil.copytree(
+        Store("bench").folder,
+        tempfile.mkdtemp(prefix="pdserve-evidence-"),
+        ignore=shutil.ignore_patterns("*.sock"),
+        dirs_exist_ok=True,
+    )
+    print(f"events and logs are in {kept}")
 
 
 def _of_this_run(folder):
@@ -79,7 +91,7 @@ def chaos(folder, rng):
                     )
                 except TimeoutError:
                     stuck += 1
-                    print(*Store("bench").events_file.read_text().splitlines()[-40:], sep="\n")
+                    _keep_evidence()
         after = _descriptors(supervisor)
         orphans = _of_this_run(folder) - {supervisor, *supervisor.children(recursive=True)}
         print(f"Simulated engine, 2P2D: {dict(done)}; {harness.restarts()} restarts")
@@ -103,4 +115,6 @@ def overload(folder, _rng):
             f"Real SGLang, 1P1D, 48 clients: {len(waits)} requests, {len(load.failed)} failed, "
             f"median {waits[len(waits) // 2]:.0f} s each; not ready for {unready} s"
         )
+        if harness.restarts():
+            _keep_evidence()
         harness.verdict("false restarts", harness.restarts(), 0, "")

@@ -20,6 +20,11 @@ _ENV = {
 }
 _MOONCAKE_ENV = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # or TCP transfers use up the ports (sglang#31208)
+    # A transfer is one piece for each run of pages in each layer. Over TCP, Mooncake fails any
+    # with more than about 2,000 (Mooncake#4209), as happens once a busy KV pool is fragmented.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "30000",
     "SGLANG_ENABLE_FAILED_SESSION_PROBE": "1",  # or a peer stays blacklisted (sglang#13054)
 }
 _CPU_FLAGS = {
@@ -165,7 +170,7 @@ def _default_env(
     """The same for every role, so that all can share a fork server. The file's `env` wins."""
     env = {**_ENV, "SGLANG_HOST_IP": worker.host}
     if topology.prefill_workers and setting.backend == "mooncake":
-        env |= _MOONCAKE_ENV
+        env |= {k: v for k, v in _MOONCAKE_ENV.items() if k not in setting.inherited}
     if topology.engine == "simulated":
         return env
     # Torch's process groups otherwise listen on the address of the host's name.

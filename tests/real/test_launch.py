@@ -69,6 +69,27 @@ def test_the_installed_parsers_accept_our_command_lines_and_our_reserved_flags(t
         assert {real[index] for index, _, _ in reserved.overrides(real, table)} == expected == owned
 
 
+SCATTER = """
+import os, numpy
+from mooncake.engine import TransferEngine
+
+ends = [(TransferEngine(), numpy.ones(1 << 22, "uint8")) for _ in range(2)]
+for engine, memory in ends:
+    engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+    engine.register_memory(memory.ctypes.data, memory.nbytes)
+source, target = ([memory.ctypes.data + 512 * i for i in range(5000)] for _, memory in ends)
+peer = f"127.0.0.1:{ends[1][0].get_rpc_port()}"
+os._exit(-ends[0][0].batch_transfer_sync_write(peer, source, target, [256] * 5000))
+"""
+
+
+def test_mooncake_over_tcp_can_move_a_fragmented_kv_cache(tmp_path):
+    topology = pdserve.load_topology(write_topology(tmp_path, **REAL))
+    env = Plan(topology, dry_run=True).process("prefill-0").environment() | {"MC_FORCE_TCP": "1"}
+    run = subprocess.run([sys.executable, "-c", SCATTER], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-2000:]
+
+
 def test_exec_as_on_gpus_with_a_spare_and_then_sigkill(cli):
     process, status = cli.up(**REAL, launcher="exec", spare=True)
     assert complete(status.router_url, prompt="1, 2, 3,", temperature=0).startswith(" 4")
