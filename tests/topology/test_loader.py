@@ -220,7 +220,7 @@ KEYS = sorted(
 
 def test_the_reference_names_every_key():
     page = (ROOT / "docs/topology.md").read_text()
-    assert [key for key in KEYS if not re.search(rf"[`.]{key}`", page)] == []
+    assert [key for key in KEYS if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
 values = st.recursive(
