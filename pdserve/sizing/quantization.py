@@ -1,0 +1,79 @@
+"""How a checkpoint's weights are stored, as its config says."""
+
+from dataclasses import dataclass
+
+from pdserve.sizing.config import Config, printable
+
+# Bytes for one weight, with its share of the scales.
+BYTES = {
+    **dict.fromkeys(("fp8", "int8"), 1.0),
+    "mxfp8": 1 + 1 / 32,
+    "mxfp4": 0.5 + 1 / 32,
+    "nvfp4": 0.5 + 1 / 16,
+}
+_NAMES = {
+    **dict.fromkeys(("fbgemm_fp8", "modelopt_fp8", "w8a8_fp8", "fp8_pb_wo"), "fp8"),
+    **dict.fromkeys(("w8a8_int8", "blockwise_int8"), "int8"),
+    **dict.fromkeys(("modelopt_fp4", "w4a16_nvfp4"), "nvfp4"),
+}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    name: str
+    bits: int | None = None
+    bytes_per_weight: float | None = None
+    experts_only: bool = False
+    block: int | None = None
+
+
+def canonical(name: str) -> str:
+    return _NAMES.get(name.lower(), name.lower())
+
+
+def read(config: Config, sidecar: Config) -> Quantization | None:
+    """`sidecar` is the `hf_quant_config.json` that NVIDIA's checkpoints keep apart."""
+    keys = config.section("quantization_config")
+    if not keys.keys:
+        keys = config.section("compression_config")
+    algorithm = sidecar.section("quantization").get("quant_algo") or keys.get("quant_algo")
+    if not (keys.keys or algorithm):
+        return None
+    name = canonical(printable(algorithm or keys.get("quant_method")) or "bitsandbytes")
+    if name == "compressed-tensors":
+        return _compressed(keys)
+    if config.get("expert_dtype") == "fp4":
+        return Quantization(f"{name} with fp4 experts", 4)
+    if name in BYTES:
+        block = next(iter(keys.each("weight_block_size") or ()), 0)
+        size = keys.checked("weight_block_size", block) or None
+        return Quantization(name, 4 if "4" in name else 8, BYTES[name], name == "mxfp4", size)
+    if name == "bitsandbytes":
+        bits = 4 if keys.get("load_in_4bit") else 8
+        return Quantization(name, bits, bits / 8 + 1 / 64)
+    if name == "mixed_precision":
+        return Quantization("mixed fp8 and nvfp4", 4)
+    return _grouped(name, keys.size("bits", "w_bit"), keys)
+
+
+def _compressed(keys: Config) -> Quantization:
+    groups = keys.section("config_groups")
+    weights = groups.section(next(iter(groups.keys), "")).section("weights")
+    bits, is_float = weights.size("num_bits"), weights.get("type") == "float"
+    name = f"{'fp' if is_float else 'int'}{bits}"
+    if name == "fp4":
+        name = "mxfp4" if weights.get("group_size") == 32 else "nvfp4"
+    if len(groups.keys) != 1:
+        return Quantization("compressed-tensors", bits or None)
+    if name in BYTES:
+        return Quantization(name, bits, BYTES[name], block=weights.size("block_structure") or None)
+    return _grouped(name, bits, weights)
+
+
+def _grouped(name: str, bits: int, keys: Config) -> Quantization:
+    """Each group of integers has a 16-bit scale, and perhaps a zero point."""
+    if not 1 <= bits <= 16:
+        return Quantization(name)
+    group = 0 if keys.get("group_size") == -1 else keys.size("group_size", "q_group_size")
+    beside = 2 + (0 if keys.get("symmetric") else bits / 8)
+    return Quantization(name, bits, bits / 8 + (beside / group if group else 0))

@@ -1,0 +1,96 @@
+"""A model as sizing sees it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Layers that cache alike."""
+
+    layers: int
+    kv_heads: int  # 1 under MLA, whose latent is not divided between ranks
+    width: int  # values that one KV head keeps for one token in one layer: its key and its value
+    score_width: int  # multiply-adds for one pair of tokens in one layer, over all heads
+    window: int | None = None
+
+    def values_per_token(self, tp: int = 1) -> int:
+        """On one rank. KV heads are divided between ranks until each has one, then repeated."""
+        return self.layers * max(1, self.kv_heads // tp) * self.width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """None means unknown, except where a comment says otherwise."""
+
+    source: str = ""  # names these weights, and for a GGUF the one quantisation
+    revision: str | None = None
+    architecture: str | None = None
+    family: str | None = None  # the text model's type, in lower case without separators
+    licence: str | None = None
+    gated: bool | None = None
+    generates: bool = True  # False for encoders, classifiers and encoder-decoders
+    remote_code: bool = False  # the config names Python files of its own
+    multimodal: bool = False
+
+    params: int | None = None
+    expert_params: int | None = None  # in routed experts
+    lookup_params: int = 0  # of which a text token reads next to nothing: embeddings, image tower
+    repeated_params: int = 0  # that every TP rank holds whole
+    counted_from: str | None = None  # "headers", "file sizes" or "config"
+    weight_bytes: int | None = None  # as stored
+    expert_bytes: int | None = None
+    download_bytes: int | None = None  # not yet cached
+    dtype: str | None = None
+    quantization: str | None = None  # None: not quantised
+    weight_block: int | None = None  # rows that share one FP8 scale, if any do
+
+    layers: int | None = None
+    hidden: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    context: int | None = None
+    mla: bool = False
+    attention: tuple[Attention, ...] | None = None
+    index_bytes_per_token: int = 0  # a sparse-attention indexer's keys, whatever the KV dtype
+    attended_tokens: int | None = None  # the most that such an indexer selects
+    state_layers: int = 0  # Mamba, linear-attention or convolution layers
+    state_bytes: int | None = 0  # what those keep for one request
+
+    experts: int | None = None  # 0 for a dense model
+    experts_per_token: int | None = None
+    expert_width: int | None = None
+    divided_widths: tuple[int, ...] = ()  # of the dense and shared MLPs, which TP divides
+
+    gguf_files: tuple[str, ...] = ()  # several if the quantisation is split
+    local_path: str | None = None  # of the weights, if they are on this machine
+    notes: tuple[str, ...] = ()
+
+    @property
+    def active_params(self) -> int | None:
+        """All but the experts that a token is not routed to."""
+        if not self.experts or self.params is None:
+            return self.params
+        if not self.expert_params or not self.experts_per_token:
+            return None
+        idle = self.expert_params * (self.experts - self.experts_per_token) // self.experts
+        return self.params - idle
+
+    @property
+    def kv_bytes_per_token(self) -> int | None:
+        """For the whole model at 16 bits, counting sliding-window layers."""
+        return self.kv_bytes(value_bytes=2)
+
+    @property
+    def sliding_window(self) -> int | None:
+        """None if no layer has one."""
+        return max((group.window for group in self.attention or () if group.window), default=None)
+
+    def kv_bytes(self, *, value_bytes: int, tp: int = 1, tokens: int = 1) -> int | None:
+        """What one rank needs of a sequence of `tokens`: a windowed layer needs only the last."""
+        if self.attention is None:
+            return None
+        values = sum(
+            group.values_per_token(tp) * min(tokens, group.window or tokens)
+            for group in self.attention
+        )
+        return values * value_bytes + tokens * self.index_bytes_per_token
