@@ -1,32 +1,41 @@
 """Which GPUs this process may use."""
 
-import itertools
 import os
+import re
 from collections.abc import Mapping
+
+# CUDA reads an index as strtoul does, so `1gpu` is 1.
+_INDEX = re.compile(r"\+?0*([0-9]{1,9})")
 
 
 def inherited_mask(env: Mapping[str, str]) -> list[str] | None:
-    """The entries of `CUDA_VISIBLE_DEVICES`, up to the first invalid one, as CUDA reads it."""
+    """The entries of `CUDA_VISIBLE_DEVICES`, as CUDA reads it.
+
+    The list ends at the first entry that is invalid or of another kind than the first. An entry
+    that is repeated hides every GPU.
+    """
     if "CUDA_VISIBLE_DEVICES" not in env:
         return None
-    entries = (entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(","))
-    return list(itertools.takewhile(lambda e: e.isdigit() or e[:4] in ("GPU-", "MIG-"), entries))
+    written = [entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(",")]
+    prefix = written[0][:4] if written[0].startswith(("GPU-", "MIG-")) else None
+    entries = []
+    for entry in written:
+        if prefix and entry.startswith(prefix):
+            entries.append(entry)
+        elif not prefix and (index := _INDEX.match(entry)):
+            entries.append(index[1])
+        else:
+            break
+    return entries if len(set(entries)) == len(entries) else []
 
 
 def visible() -> list[str]:
-    """How CUDA names each GPU id. Empty on a host with no driver."""
+    """How CUDA names each GPU id, taking a mask on trust. Empty on a host with no driver."""
     mask = inherited_mask(os.environ)
     return [str(index) for index in range(_installed())] if mask is None else mask
 
 
 def _installed() -> int:
-    import pynvml
+    from pdserve.host import nvml
 
-    try:
-        pynvml.nvmlInit()
-        try:
-            return int(pynvml.nvmlDeviceGetCount())
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return 0
+    return len(nvml.uuids() or ())

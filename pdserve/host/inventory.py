@@ -30,15 +30,22 @@ class Gpu:
     id: int  # as topologies count: the position among the visible GPUs
     name: str
     memory_bytes: int
-    used_bytes: int = 0
+    used_bytes: int = 0  # by processes; what the driver sets aside is not counted
     uuid: str | None = None
     cuda_name: str | None = None  # its entry in CUDA_VISIBLE_DEVICES
     pci_bus_id: str | None = None
     numa_node: int | None = None
-    mig: bool = False
+    mig: bool = False  # then the name, memory and holders are those of one instance
+    exclusive: bool = False  # its compute mode admits one process only, or none
     holders: tuple[Holder, ...] = ()
     links: dict[int, Link] = field(default_factory=dict)  # by the other GPU's id
     nics: dict[str, Link] = field(default_factory=dict)  # by RDMA device
+
+    @property
+    def busy(self) -> bool:
+        """More than a desktop takes. From a tenth, SGLang refuses a TP group as unbalanced."""
+        crowded = self.used_bytes > max(1 << 30, self.memory_bytes // 10)
+        return crowded or (self.exclusive and bool(self.holders))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +82,10 @@ class Inventory:
 
     format: int = 1
     driver: str | None = None
+    driver_error: str | None = None  # why NVML did not start; None if it is simply not installed
     cuda: str | None = None  # the newest that the driver supports
     gpus: tuple[Gpu, ...] = ()
+    lost: tuple[str, ...] = ()  # GPUs that the driver lists but cannot reach, each with its error
     rdma: tuple[RdmaDevice, ...] = ()
     numa: tuple[NumaNode, ...] = ()
     cpus: int | None = None

@@ -1,0 +1,57 @@
+"""Says why a worker sits where it does, and what is wrong with the place."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+from pdserve.host.inventory import Link
+from pdserve.host.seating import DISTANCE, Group, Host, link
+
+_PATHS = {
+    Link.NVLINK: "NVLink",
+    Link.PIX: "one PCIe switch",
+    Link.PXB: "PCIe switches",
+    Link.PHB: "one PCIe host bridge",
+    Link.NODE: "PCIe within one socket",
+    Link.SYS: "PCIe across sockets",
+    Link.UNKNOWN: "an unknown link",
+}
+
+
+def named(group: Iterable[int]) -> str:
+    ids = list(map(str, group))
+    return f"GPU{'s' * (len(ids) > 1)} {', '.join(ids)}"
+
+
+def _slowest(host: Host, pairs: Iterable[tuple[int, int]]) -> Link:
+    links = (link(host.gpus[a], host.gpus[b]) for a, b in pairs if a != b)
+    return max(links, key=DISTANCE.__getitem__, default=Link.UNKNOWN)
+
+
+def joined(host: Host, group: Group) -> str:
+    return f"joined by {_PATHS[_slowest(host, itertools.combinations(group, 2))]}"
+
+
+def merits(host: Host, group: Group, peers: Mapping[str, Group]) -> Iterator[str]:
+    """`peers` are the workers that it exchanges KV with."""
+    kinds = {host.kind[card] for card in group}
+    if len(kinds) == 1 and len(set(host.kind.values())) > 1:
+        yield "{}, {} GiB".format(*kinds.pop())
+    if _slowest(host, itertools.combinations(group, 2)) is not Link.UNKNOWN:
+        yield joined(host, group)
+    if peers:
+        nearest = min(peers, key=lambda id_: host.gap(group, peers[id_]) / len(peers[id_]))
+        path = _slowest(host, itertools.product(group, peers[nearest]))
+        if path is not Link.UNKNOWN:
+            yield f"reaches {nearest} by {_PATHS[path]}"
+
+
+def faults(host: Host, group: Group) -> Iterator[str]:
+    for gpu in map(host.gpus.__getitem__, group):
+        if gpu.id in host.busy:
+            pids = [f"pid {h.pid}" + (f" ({h.name})" if h.name else "") for h in gpu.holders[:3]]
+            by = ", ".join(pids) or "another process"
+            yield f"GPU {gpu.id} is busy: {gpu.used_bytes / 2**30:.1f} GiB is held by {by}"
+        if gpu.mig and len(group) > 1:
+            yield f"GPU {gpu.id} is a MIG instance, which cannot join a TP group"
+    if len({host.kind[card] for card in group}) > 1:
+        yield f"{named(group)} are not equal cards: the smallest and slowest holds back the rest"
