@@ -45,8 +45,8 @@ def is_whole(files: list[str]) -> bool:
 
 
 def read(repository: Repository, config_file: str, *, quick: bool) -> Shape:
-    config = _config(repository, config_file)
-    stored_as = quantization.read(config.text_model(), _config(repository, _SIDECAR))
+    config, sidecar = _config(repository, config_file), _config(repository, _SIDECAR)
+    stored_as = quantization.read(config.text_model(), sidecar)
     shape = dimensions.from_config(config, stored_as)
     files = weight_files(repository, quick=quick)
     if is_whole(files):
@@ -63,6 +63,7 @@ def read(repository: Repository, config_file: str, *, quick: bool) -> Shape:
     return dataclasses.replace(
         shape,
         source=repository.name,
+        configs={"config.json": config.keys} | ({_SIDECAR: sidecar.keys} if sidecar.keys else {}),
         licence=repository.licence or _licence_in_card(repository),
         download_bytes=None if None in missing else sum(filter(None, missing)),
         local_path=str(repository.root) if here else None,

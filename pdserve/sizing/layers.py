@@ -73,7 +73,8 @@ def _attending_layers(config: Config, layers: range) -> list[Any] | None:
         return [layer for layer in layers if layer + 1 in from_one]
     if flags := config.each("attn_type_list"):
         return [layer for layer, flag in enumerate(flags) if flag]
-    return config.each("attn_layer_indices", "full_attn_idxs")
+    listed = config.each("attn_layer_indices", "full_attn_idxs")
+    return [] if listed is None and config.family == "bamba" else listed
 
 
 def _window(config: Config) -> int:

@@ -12,9 +12,10 @@ _GATED = """afmoe baichuan bamba chatglm cohere cohere2 dbrx deepseek deepseekv2
     internlm internlm2 internlm3 jamba kimik2 llama llama4 mimo mimov2flash minicpm minicpm3
     minimaxm2 ministral ministral3 mistral mixtral olmo olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen25vl
     qwen2moe qwen2vl qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe seedoss smollm3
-    stablelm yi"""
+    stablelm yi bitnet cohere2moe cwm exaonemoe flexolmo graniteswa granitemoeswa granitemoeshared
+    helium hyperclovax hyv3 laguna mellum olmohybrid solaropen vaultgemma"""
 _PLAIN = """apertus arcee bloom falcon gpt2 gptbigcode gptj gptneox mpt nemotron nemotronh opt
-    persimmon phi refinedweb refinedwebmodel starcoder2"""
+    persimmon phi refinedweb refinedwebmodel starcoder2 biogpt codegen gptneo jais2 nanochat"""
 _MATRICES = dict.fromkeys(_GATED.split(), 3) | dict.fromkeys(_PLAIN.split(), 2)
 _TIED_BY_DEFAULT = """bloom cohere cohere2 ernie45 ernie45moe falcon gemma gemma2 gemma3 gemma4 gpt2
     gptbigcode minicpm minicpm3 mpt opt refinedweb refinedwebmodel smollm3 starcoder2"""
@@ -103,7 +104,9 @@ def count(whole: Config) -> Parameters | None:
     mlp = config.size("mlp") or (4 * hidden if matrices == 2 else 0)
     if not (matrices and kinds and embedding(config) and config.size("heads")):
         return None
-    if not (config.size("expert_width") if number else mlp):
+    if not (config.size("expert_width") if number else mlp) or config.get(
+        "hidden_size_per_layer_input"
+    ):
         return None
     one_part_a_layer = config.family == "nemotronh"
     latent = config.size("moe_latent_size")

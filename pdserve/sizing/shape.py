@@ -1,6 +1,8 @@
 """A model as sizing sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,10 @@ class Shape:
     gguf_files: tuple[str, ...] = ()  # several if the quantisation is split
     local_path: str | None = None  # of the weights, if they are on this machine
     notes: tuple[str, ...] = ()
+    # The config files as they were read, by name, for tools that read them their own way.
+    configs: Mapping[str, Mapping[str, Any]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @property
     def active_params(self) -> int | None:

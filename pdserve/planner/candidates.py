@@ -1,0 +1,132 @@
+"""Every way that a model fits a pool, before any is estimated."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from pdserve.host import placement
+from pdserve.planner import room
+from pdserve.planner.demand import Demand
+from pdserve.planner.machine import Pool
+from pdserve.planner.options import Layout, Option, Transfer, Workers
+from pdserve.sizing.fit import auto_ep, tp_problem, value_bytes
+from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
+
+_MAX_HOSTS = 32
+_LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
+
+
+def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
+    cards = len(pool.ids)
+    sizes = [tp for tp in room.tp_sizes(pool) if room.runs(shape, pool, tp, demand)]
+    layouts = [Layout(direct=(count, tp)) for tp in sizes for count in sorted({1, cards // tp})]
+    # SGLang moves a window's cache or a layer's state between unlike TP sizes only in some cases.
+    alike = shape.sliding_window or shape.state_layers or not shape.attention
+    for first, second in itertools.product(sizes, repeat=2):
+        for prefills in range(1, (cards - second) // first + 1):
+            decodes = (cards - prefills * first) // second
+            spare = cards - prefills * first - decodes * second
+            if spare < first and (first == second or not alike):
+                layouts.append(Layout(prefill=(prefills, first), decode=(decodes, second)))
+    return (build(shape, pool, demand, layout) for layout in layouts)
+
+
+def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
+    seats = _seats(pool, layout)
+    workers = tuple(
+        Workers(
+            role=role,
+            count=count,
+            tp=tp,
+            ep=auto_ep(shape, tp),
+            fit=room.room(shape, pool, tp, demand),
+            gpu_ids=tuple(itertools.chain(*seats[role])),
+            path=pool.path(
+                pair for seat in seats[role] for pair in itertools.combinations(seat, 2)
+            ),
+        )
+        for role, (count, tp) in layout.roles.items()
+    )
+    split = layout.prefill[0] > 0
+    transfer = _transfer(shape, pool, demand, workers[0], workers[1]) if split else None
+    return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
+
+
+def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
+    """Where `up` would put the workers. If all links are alike, there is nothing to search for."""
+    wants = [
+        placement.Want(f"{role}-{ordinal}", "", role, tp)
+        for role, (count, tp) in layout.roles.items()
+        for ordinal in range(count)
+    ]
+    if pool.is_uniform:
+        free = iter(pool.ids)
+        seats = {want.id: tuple(itertools.islice(free, want.tp)) for want in wants}
+    else:
+        placed = placement.place(pool.inventory, wants, allowed=pool.ids)
+        seats = {id_: seat.gpu_ids for id_, seat in placed.items()}
+    return {role: [seats[want.id] for want in wants if want.role is role] for role in layout.roles}
+
+
+def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
+    """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
+    path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
+    each = value_bytes(None, demand.kv_dtype) or 2
+    received = shape.kv_bytes(value_bytes=each, tp=sink.tp, tokens=demand.input_len)
+    if received is None:
+        return Transfer(None, path.name, None)
+    size = received * sink.tp + (shape.state_bytes or 0)
+    lanes = min(source.tp, sink.tp)
+    return Transfer(size, path.name, path.speed and size / lanes / (path.speed * 1e6 * _LINK_SHARE))
+
+
+def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:
+    """The fewest hosts like this one that hold one replica: by TP if it divides, else in stages."""
+    if pool.on_cpu or pool.sliced or not shape.weight_bytes:
+        return None
+    within = max(tp for tp in room.tp_sizes(pool) if tp == 1 or not tp_problem(shape, tp))
+    for hosts in range(2, min(_MAX_HOSTS, shape.layers or _MAX_HOSTS) + 1):
+        # An all-reduce in every layer needs RDMA. Stages pass only one activation between hosts.
+        wide = within * hosts in room.TP_SIZES and pool.network().name == "RDMA"
+        for tp, stages in [(within * hosts, 1)] * wide + [(within, hosts)]:
+            if room.runs(stage := _stage(shape, stages), pool, tp, demand):
+                workers = Workers(
+                    role=Role.DIRECT,
+                    count=1,
+                    tp=tp,
+                    ep=auto_ep(shape, tp),
+                    fit=room.room(stage, pool, tp, demand),
+                    gpu_ids=pool.ids[:within],
+                    path=pool.network() if stages == 1 else pool.path_within(pool.ids[:within]),
+                )
+                return Option(
+                    shape=shape,
+                    demand=demand,
+                    pool=pool,
+                    workers=(workers,),
+                    hosts=hosts,
+                    stages=stages,
+                )
+    return None
+
+
+def _stage(shape: Shape, stages: int) -> Shape:
+    """The largest part of a model that is cut into a pipeline."""
+    if stages == 1:
+        return shape
+    share = math.ceil(shape.layers / stages) / shape.layers if shape.layers else 1 / stages
+    groups = shape.attention and tuple(
+        dataclasses.replace(group, layers=math.ceil(group.layers * share))
+        for group in shape.attention
+    )
+    return dataclasses.replace(
+        shape,
+        weight_bytes=int((shape.weight_bytes or 0) * share),
+        repeated_params=int(shape.repeated_params * share),
+        lookup_params=shape.lookup_params // 2,
+        attention=groups,
+        index_bytes_per_token=int(shape.index_bytes_per_token * share),
+        state_bytes=shape.state_bytes and int(shape.state_bytes * share),
+    )

@@ -1,0 +1,134 @@
+"""The values that a plan is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.planner.demand import Demand
+from pdserve.planner.machine import Path, Pool
+from pdserve.sizing.fit import Fit
+from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
+
+Kind = Literal["one card", "several cards", "replicas", "split", "cpu", "several hosts"]
+_NONE = (0, 1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The count and the TP size of each role's workers."""
+
+    prefill: tuple[int, int] = _NONE
+    decode: tuple[int, int] = _NONE
+    direct: tuple[int, int] = _NONE
+
+    @property
+    def roles(self) -> dict[Role, tuple[int, int]]:
+        """Those that have workers."""
+        return {role: getattr(self, role) for role in Role if getattr(self, role)[0]}
+
+    @property
+    def gpus(self) -> int:
+        return sum(count * tp for count, tp in self.roles.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    """Those of one role."""
+
+    role: Role
+    count: int
+    tp: int
+    ep: int
+    fit: Fit
+    gpu_ids: tuple[int, ...]  # worker by worker
+    path: Path  # the slowest within any one of them
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Of one request's KV cache."""
+
+    size: int | None
+    link: str
+    ms: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """At the highest rate that meets the objectives; if none does, when idle."""
+
+    goodput: float  # requests a second
+    concurrency: float
+    ttft_ms: float
+    tpot_ms: float
+    idle_ttft_ms: float
+    idle_tpot_ms: float
+    strain: float  # the worst ratio of a latency to its limit
+    source: str  # "roofline" or "aiconfigurator"
+    measurements: int = 0  # by which it was calibrated
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    shape: Shape
+    demand: Demand
+    pool: Pool
+    workers: tuple[Workers, ...]
+    hosts: int = 1
+    stages: int = 1  # of a pipeline across those hosts
+    transfer: Transfer | None = None
+    estimate: Estimate | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**{str(each.role): (each.count, each.tp) for each in self.workers})
+
+    @property
+    def gpus(self) -> int:
+        return 0 if self.pool.on_cpu else self.layout.gpus * self.stages
+
+    @property
+    def kind(self) -> Kind:
+        if self.pool.on_cpu or self.hosts > 1:
+            return "cpu" if self.pool.on_cpu else "several hosts"
+        if len(self.workers) > 1:
+            return "split"
+        return (
+            "replicas"
+            if self.workers[0].count > 1
+            else "several cards"
+            if self.gpus > 1
+            else "one card"
+        )
+
+    @property
+    def name(self) -> str:
+        first = self.workers[0]
+        if self.kind == "cpu":
+            return "1 direct on the CPU"
+        roles = " + ".join(f"{each.count} {each.role} x tp {each.tp}" for each in self.workers)
+        if self.hosts == 1:
+            return roles
+        return f"{self.hosts} hosts, tp {first.tp}" + (f" x pp {self.stages}" * (self.stages > 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Misfit:
+    """A worker that cannot run, and each change that would let it."""
+
+    shape: Shape
+    pool: Pool
+    tp: int
+    why: str
+    remedies: tuple[str, ...] = ()
+    too_small: bool = False  # rather than a TP size that does not divide the model
+
+
+def nearest(misfits: Sequence[Misfit]) -> list[Misfit]:
+    """That four cards are too few goes without saying when eight are."""
+    kinds = {
+        (each.shape.source, each.pool.ids, each.pool.on_cpu, 0 if each.too_small else each.tp): each
+        for each in misfits
+    }
+    return list(kinds.values())

@@ -1,0 +1,125 @@
+"""Ranks the ways that a model can run on a host."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pdserve.host.inventory import Inventory
+from pdserve.planner import candidates, estimates, machine, roofline, room
+from pdserve.planner.demand import Demand, Wish
+from pdserve.planner.machine import Pool
+from pdserve.planner.measurements import Measurement
+from pdserve.planner.options import Misfit, Option
+from pdserve.sizing.shape import Shape
+from pdserve.sizing.source import Model
+from pdserve.sizing.support import Support, support
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    model: Model
+    shape: Shape  # of the best option
+    support: Support
+    demand: Demand
+    inventory: Inventory
+    pools: tuple[Pool, ...]
+    options: tuple[Option, ...]  # best first
+    misfits: tuple[Misfit, ...]
+    notes: tuple[str, ...]
+
+
+def make_plan(
+    model: Model,
+    inventory: Inventory,
+    wish: Wish,
+    *,
+    pools: Sequence[Pool] | None = None,
+    measured: Sequence[Measurement] = (),
+    use_kernels: bool = False,
+) -> Plan:
+    """Without `pools`, for all of the host's free cards and for its CPU."""
+    if pools is None:
+        pools = [*machine.gpu_pools(inventory), *filter(None, [machine.cpu_pool(inventory)])]
+    options: list[Option] = []
+    misfits: list[Misfit] = []
+    notes: list[str | None] = []
+    several = len(model.variants) > 1
+    for shape in model.variants:
+        if not (shape.generates and shape.weight_bytes):
+            continue
+        demand, found = wish.settle(shape), []
+        # The CPU has no kernels for narrow numbers. It is listed then only if it is all there is.
+        narrow = shape.quantization or demand.quantization or demand.kv_dtype
+        usable = [pool for pool in pools if not (pool.on_cpu and narrow and len(pools) > 1)]
+        groups = [list(candidates.on_one_host(shape, pool, demand)) for pool in usable]
+        on_cards = any(group and not group[0].pool.on_cpu for group in groups)
+        if (
+            usable
+            and not on_cards
+            and (wide := candidates.on_several_hosts(shape, usable[0], demand))
+        ):
+            groups.append([wide])
+        for group in groups:
+            estimated, why_not = estimates.estimate(group, measured, use_kernels=use_kernels)
+            found += estimated
+            notes.append(why_not)
+        options += sorted(found, key=_rank)[: 1 if several else None]
+        for pool in usable:
+            failed = [tp for tp in room.tp_sizes(pool) if not room.runs(shape, pool, tp, demand)]
+            if not (on_cards and (several or pool.on_cpu)):
+                misfits += [
+                    room.misfit(shape, pool, tp, demand) for tp in failed[-1 if several else 0 :]
+                ]
+    if (
+        several
+    ):  # a smaller quantisation is always faster, so speed would only ever choose the worst
+        options.sort(key=lambda option: (*_rank(option)[:2], -(option.shape.weight_bytes or 0)))
+    shape = options[0].shape if options else model.variants[0]
+    demand = wish.settle(shape)
+    notes = [*shape.notes, *demand.notes, *_unknowns(shape, inventory, pools), *notes]
+    return Plan(
+        model=model,
+        shape=shape,
+        support=support(shape),
+        demand=demand,
+        inventory=inventory,
+        pools=tuple(pools),
+        options=tuple(options),
+        misfits=tuple(misfits),
+        notes=tuple(dict.fromkeys(filter(None, notes))),
+    )
+
+
+def _rank(option: Option) -> tuple[float, ...]:
+    """This host's cards, then several hosts, then the CPU; within each, by goodput."""
+    place, figures = {"several hosts": 1, "cpu": 2}.get(option.kind, 0), option.estimate
+    if not figures:  # undivided workers, as many as fit, are the safe choice
+        return (place, 1, len(option.workers), -option.gpus, -option.workers[0].count)
+    if not figures.goodput:
+        return (place, 2, round(figures.strain, 3), option.gpus)
+    return (place, 0, -figures.goodput, option.gpus)
+
+
+def _unknowns(shape: Shape, inventory: Inventory, pools: Sequence[Pool]) -> Iterator[str]:
+    if busy := [str(gpu.id) for gpu in inventory.gpus if gpu.busy]:
+        yield f"Left out as in use by another program: GPU {', '.join(busy)}."
+    if silent := [str(gpu.id) for gpu in inventory.gpus if not gpu.memory_bytes]:
+        yield f"Left out as the driver gives no memory size: GPU {', '.join(silent)}."
+    if inventory.driver_error:
+        yield f"No GPU is planned for, as the driver fails: {inventory.driver_error}"
+    if not shape.generates:
+        return
+    if not shape.weight_bytes:
+        yield (
+            "The size of the weights cannot be worked out from this config. "
+            "Name the hub id, or a folder with the weights."
+        )
+        return
+    if shape.attention is None:
+        yield "The KV cache of this architecture cannot be sized, so only the weights are fitted."
+    elif not roofline.is_known(shape):
+        yield "Its active parameters are unknown, so speeds are not estimated."
+    for pool in pools:
+        if not pool.card.speeds:
+            yield f"The speed of this {pool.card.name} is unknown, so it has no estimates."
+    if shape.remote_code:
+        yield "Its config names Python code of its own, and it may need `trust_remote_code: true`."

@@ -1,0 +1,211 @@
+"""A plan as text."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from pdserve.planner import sentences, topology_file, units
+from pdserve.planner.options import Option, nearest
+from pdserve.planner.plan import Plan
+from pdserve.sizing.fit import value_bytes
+
+_WIDTH = 100
+_BEST = 4  # shown besides the best of each kind
+_WITHIN_ERROR = 1.15
+
+
+def report(plan: Plan, *, everything: bool = False) -> str:
+    hardware = " and ".join(map(sentences.pool, plan.pools)) or "no free hardware"
+    sections = [list(_model(plan))]
+    if plan.shape.generates:
+        sections.append([*_wrapped([f"On {hardware}"]), f"  {sentences.demand(plan.demand)}"])
+    if plan.options:
+        sections += [_table(plan, everything), _wrapped(_verdict(plan))]
+    elif plan.misfits:
+        sections.append(["Nothing fits."])
+    if plan.misfits:
+        several = len(plan.model.variants) > 1
+        misfits = (sentences.misfit(each, quantised=several) for each in nearest(plan.misfits))
+        sections.append(["Does not fit", *_wrapped(misfits, "  ")])
+    if plan.notes:
+        sections.append(_wrapped(f"Note: {note}" for note in plan.notes))
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def _wrapped(paragraphs: Iterable[str], indent: str = "") -> list[str]:
+    """Lines after a paragraph's first are commands, and are left whole."""
+    lines = []
+    for paragraph in paragraphs:
+        first, *commands = paragraph.split("\n")
+        joined = re.sub(r"`[^`]*`|--\S+ \w\S*|\d \w+", lambda m: m[0].replace(" ", "\0"), first)
+        lines += textwrap.wrap(
+            joined,
+            _WIDTH,
+            initial_indent=indent,
+            subsequent_indent=indent + "  ",
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+        lines += commands
+    return [line.replace("\0", " ") for line in lines]
+
+
+def _known(value: int | None, shown: Callable[[int], str] = "{:,}".format) -> str:
+    return "unknown" if value is None else shown(value)
+
+
+def _model(plan: Plan) -> Iterator[str]:
+    shape, variants = plan.shape, plan.model.variants
+    several = len(variants) > 1
+    yield shape.source.removesuffix(f"/{shape.gguf_files[0]}") if several else shape.source
+    verdict = {True: "yes", False: "NO", None: "perhaps"}[plan.support.servable]
+    params = _known(shape.params, units.amount)
+    if shape.experts:
+        params += f", {_known(shape.active_params, units.amount)} active"
+        params += f" ({_known(shape.experts_per_token)} of {shape.experts} experts a token)"
+    weights = _known(shape.weight_bytes, units.size)
+    if stored := shape.quantization or shape.dtype:
+        weights += f" in {stored}"
+    if several:
+        sizes = [_known(each.weight_bytes, units.size) for each in (variants[0], variants[-1])]
+        weights = f"{len(variants)} GGUF quantisations, from {sizes[0]} to {sizes[1]}"
+    elif shape.counted_from == "config":
+        weights += ", worked out from the config"
+    elif shape.download_bytes and not shape.local_path:
+        weights += f"; {units.size(shape.download_bytes)} to download"
+    projectors = (
+        f"{file} ({_known(size, units.size)})" for file, size in plan.model.projectors.items()
+    )
+    facts = {
+        "architecture": f"{shape.architecture or 'unknown'}, {_known(shape.layers)} layers, "
+        f"context {_known(shape.context)}",
+        "parameters": params,
+        "weights": weights,
+        "projectors": ", ".join(projectors),
+        "KV cache": _cache(plan) if shape.generates else "",
+        "licence": (shape.licence or "unknown") + (", gated" if shape.gated else ""),
+        "servable": f"{verdict}: {plan.support.reason}",
+    }
+    yield from (f"  {name:<14}{fact}" for name, fact in facts.items() if fact)
+
+
+def _cache(plan: Plan) -> str:
+    shape = plan.shape
+    each = shape.kv_bytes(value_bytes=value_bytes(None, plan.demand.kv_dtype) or 2)
+    if each is None:
+        return "unknown"
+    heads = f"{shape.heads} heads share {shape.kv_heads} KV head{'s' * (shape.kv_heads != 1)}"
+    if shape.heads == shape.kv_heads:
+        heads = f"{shape.heads} KV heads"
+    parts = ["MLA, repeated on every TP rank" if shape.mla else heads] if each else []
+    if windowed := sum(group.layers for group in shape.attention or () if group.window):
+        parts.append(f"{windowed} layers see only the last {shape.sliding_window:,} tokens")
+    if shape.state_layers:
+        state = _known(shape.state_bytes, units.size)
+        parts.append(f"{shape.state_layers} layers keep a state of {state} a request")
+    return f"{units.size(each)} a token; {'; '.join(parts)}"
+
+
+def _table(plan: Plan, everything: bool) -> list[str]:
+    several = len(plan.model.variants) > 1
+    mixed = sum(not pool.on_cpu for pool in plan.pools) > 1
+    firsts = {(each.kind, each.pool.card.name): each for each in reversed(plan.options)}.values()
+    rows = [
+        ("#", "LAYOUT", "GPUS", "WEIGHTS + KV", "KV TOKENS", "TRANSFER", "TTFT", "TPOT", "REQ/S")
+    ]
+    for number, option in enumerate(plan.options, 1):
+        if everything or several or number <= _BEST or any(option is each for each in firsts):
+            name = f"{option.shape.quantization}: " * several + option.name
+            cards = f"{option.gpus or '-'}" + f" {option.pool.card.name}" * (
+                mixed and option.gpus > 0
+            )
+            rows.append((str(number), name, cards, *_figures(option)))
+    lines = _aligned(rows)
+    if hidden := len(plan.options) - len(rows) + 1:
+        lines.append(f"  and {hidden} more, which --all shows")
+    return lines
+
+
+def _figures(option: Option) -> tuple[str, str, str, str, str, str]:
+    """Memory is that of one card, and tokens are those of all workers, on the side that decodes."""
+    last, transfer, figures = option.workers[-1], option.transfer, option.estimate
+    sizes = (last.fit.weight_bytes_per_card, last.fit.kv_bytes_per_card)
+    memory = " + ".join(units.figure((size or 0) / 2**30) for size in sizes) + " GiB"
+    tokens = units.amount(last.fit.kv_tokens * last.count) if last.fit.kv_tokens else "?"
+    moved = "-" if not transfer else units.duration(transfer.ms) if transfer.ms else "?"
+    if not figures:
+        return memory, tokens, moved, "?", "?", "?"
+    rate = units.figure(figures.goodput) if figures.goodput else "misses"
+    return (
+        memory,
+        tokens,
+        moved,
+        units.duration(figures.ttft_ms),
+        units.duration(figures.tpot_ms),
+        rate,
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join(
+            cell.ljust(width) if column == 1 else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]  # fmt: skip
+
+
+def _verdict(plan: Plan) -> Iterator[str]:
+    best = plan.options[0]
+    if len(plan.model.variants) > 1:
+        yield "Each quantisation has its best layout, and the largest that runs well comes first."
+    else:
+        yield from _on_splitting(plan.options)
+    if best.pool.on_cpu and not plan.inventory.gpus:
+        yield "This host has no GPU. To plan for one that has, try --gpus 8xH100."
+    if why := topology_file.obstacle(best):
+        yield why
+    if parallel := {each.ep for each in best.workers} - {1}:
+        yield f"Experts are spread over the ranks: ep {' and '.join(map(str, sorted(parallel)))}."
+    if links := {option.transfer.link for option in plan.options if option.transfer}:
+        yield f"TRANSFER is one request's KV cache, over {' or '.join(sorted(links))}."
+    if not (figures := best.estimate):
+        return
+    if not figures.goodput:
+        yield "No layout meets the objective even when idle. The nearest come first."
+    else:
+        load = "that meets the objective for 95% of requests" if plan.demand.slo else "it sustains"
+        idle = f"{units.duration(figures.idle_ttft_ms)} and {units.duration(figures.idle_tpot_ms)}"
+        advice = "" if plan.demand.slo else " To rank by latency too, give --slo ttft=1s,tpot=30."
+        yield f"Times are means at the highest rate {load}. Idle, the first takes {idle}.{advice}"
+    rough = best.pool.on_cpu and not figures.measurements
+    sources = dict.fromkeys(
+        sentences.source(each.estimate) for each in plan.options if each.estimate
+    )
+    yield (
+        f"Estimates: {'; '.join(sources)}{', and on a CPU only a rough one' * rough}."
+        + ("" if figures.measurements else " `pdserve bench` on this host calibrates them.")
+    )
+
+
+def _on_splitting(options: Sequence[Option]) -> Iterator[str]:
+    rates = {}
+    for option in reversed(options):
+        if option.estimate and option.kind != "cpu":
+            rates[option.kind == "split"] = option.estimate.goodput
+    if len(rates) < 2 or not any(rates.values()):
+        return
+    split, undivided = rates[True], rates[False]
+    if not undivided:
+        yield "Split: no undivided layout meets the objective."
+    elif split > undivided * _WITHIN_ERROR:
+        yield f"Split: it serves {split / undivided:.1f} times what undivided workers do."
+    elif undivided > split * _WITHIN_ERROR:
+        yield f"Do not split: the best split serves {split / undivided:.0%} of the best undivided."
+    else:
+        yield (
+            f"Too close to call: the best split serves {split / undivided:.0%} of the best "
+            "undivided. `pdserve bench compare` measures both."
+        )

@@ -1,0 +1,134 @@
+"""What one step of a worker costs, from the bytes that it reads and the arithmetic that it does."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from pdserve.planner.cards import Speeds
+from pdserve.sizing.shape import Shape
+
+
+class Costs(Protocol):
+    """Milliseconds on one worker."""
+
+    def prefill(self, requests: int, tokens: float) -> float:
+        """For a batch of prompts of `tokens` each."""
+
+    def decode(self, requests: float, tokens: float) -> float:
+        """For one more token for each of a batch of sequences of `tokens`."""
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Fitted by `bench/planner.py --fit`. Shares are of the maker's peak; times are per layer."""
+
+    memory_share: float = 0.8
+    compute_share: float = 0.6
+    narrow_share: float = 0.4  # for FP8 and FP4 arithmetic
+    expert_share: float = 0.3
+    attention_share: float = 0.5
+    link_share: float = 0.5
+    routing_spread: float = 0.6  # tokens favour the same experts, so a batch touches fewer
+    layer_us: float = 50  # small kernels in a decode step
+    expert_layer_us: float = 60
+    reduce_us: float = 10  # the latency of one all-reduce over NVLink
+    sequence_us: float = 0.5
+    launch_us: float = 400  # a prefill's kernels are launched one by one from Python
+    expert_launch_us: float = 1500
+    activation_passes: float = 10  # norms and residuals, which every rank does whole
+
+
+FITTED = Constants()
+# Plain PyTorch kernels, from two small models on one machine: an order of magnitude, no more.
+ON_A_CPU = Constants(1, 1, 1, 1, 1, 1, 1, 1000, 1000, 300, 500, 2000)
+# Assumed, not fitted: no published row is over PCIe, or of a model that outruns the scheduler.
+_SCHEDULER_MS, _SCHEDULER_MS_EACH = 1.5, 0.015
+_PCIE_LATENCY = 2.5  # times NVLink's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """The shape's parameters, weights and attention must be known: see `is_known`."""
+
+    shape: Shape
+    speeds: Speeds
+    tp: int
+    weight_bytes: int
+    quantization: str | None
+    kv_value_bytes: int = 2
+    link: float = 0  # GB/s between the ranks
+    nvlink: bool = True
+    constants: Constants = FITTED
+
+    def prefill(self, requests: int, tokens: float) -> float:
+        shape, k, total = self.shape, self.constants, requests * tokens
+        seen = min(tokens, shape.attended_tokens or tokens)
+        pairs = 0.0
+        for group in shape.attention or ():
+            span = min(seen, group.window or seen)
+            pairs += group.layers * group.score_width * span * (tokens - span / 2)
+        attention = 2 * requests * pairs / (self.tp * self.speeds.bf16 * 1e9 * k.attention_share)
+        on_the_card = self._matrices(total) + attention + self._reductions(total)
+        launching = k.launch_us + (k.expert_launch_us if shape.experts else 0)
+        return _overlapped(on_the_card, (shape.layers or 0) * launching / 1000)
+
+    def decode(self, requests: float, tokens: float) -> float:
+        shape, k = self.shape, self.constants
+        seen = int(min(tokens, shape.attended_tokens or tokens))
+        cached = shape.kv_bytes(value_bytes=self.kv_value_bytes, tp=self.tp, tokens=seen) or 0
+        state = 2 * (shape.state_bytes or 0) / self.tp  # read, and written back
+        reading = requests * (cached + state) / (self.speeds.memory * 1e6 * k.memory_share)
+        small = k.layer_us + (k.expert_layer_us if shape.experts else 0) + requests * k.sequence_us
+        fixed = (shape.layers or 0) * small / 1000
+        on_the_card = self._matrices(requests) + reading + self._reductions(requests) + fixed
+        return max(on_the_card, _SCHEDULER_MS + requests * _SCHEDULER_MS_EACH)
+
+    def _matrices(self, tokens: float) -> float:
+        shape, k = self.shape, self.constants
+        params, routed = shape.params or 1, shape.expert_params or 0
+        stored = (shape.expert_bytes or 0) / (shape.weight_bytes or 1) or routed / params
+        used = max(params - routed - shape.lookup_params, 0)
+        dense_bytes = self.weight_bytes * (1 - stored) * used / max(params - routed, 1)
+        # MXFP4 checkpoints quantise their experts alone.
+        kind = None if self.quantization == "mxfp4" else self.quantization
+        rate = self._peak(kind)
+        share = k.compute_share if rate == self.speeds.bf16 else k.narrow_share
+        time = self._bound(dense_bytes, 2 * used * tokens, rate * share)
+        activations = tokens * (shape.layers or 0) * (shape.hidden or 0) * 2 * k.activation_passes
+        time += activations / (self.speeds.memory * 1e6)
+        if routed and shape.experts:
+            chosen = (shape.experts_per_token or 1) / shape.experts
+            touched = 1 - (1 - chosen) ** (1 + (tokens - 1) * k.routing_spread)
+            rate = self._peak(self.quantization) * k.expert_share
+            time += self._bound(
+                self.weight_bytes * stored * touched, 2 * routed * chosen * tokens, rate
+            )
+        return time
+
+    def _bound(self, size: float, operations: float, tflops: float) -> float:
+        reading = size / (self.speeds.memory * 1e6 * self.constants.memory_share)
+        return _overlapped(reading, operations / (tflops * 1e9)) / self.tp
+
+    def _peak(self, quantization: str | None) -> float:
+        speeds = self.speeds
+        if quantization == "nvfp4":
+            return speeds.fp4 or speeds.bf16
+        native = quantization == "fp8" or (quantization == "mxfp4" and speeds.fp4)
+        return (speeds.fp8 if native else None) or speeds.bf16
+
+    def _reductions(self, tokens: float) -> float:
+        """Two all-reduces a layer, each a ring that sends the activations twice."""
+        if self.tp == 1:
+            return 0
+        k = self.constants
+        sent = 2 * (self.tp - 1) / self.tp * tokens * (self.shape.hidden or 0) * 2
+        latency = k.reduce_us / 1000 * (1 if self.nvlink else _PCIE_LATENCY)
+        return 2 * (self.shape.layers or 0) * (latency + sent / (self.link * 1e6 * k.link_share))
+
+
+def is_known(shape: Shape) -> bool:
+    return bool(shape.active_params and shape.layers and shape.attention is not None)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """The longer of two things that happen at once, with the corner rounded as real cards do."""
+    return float((first * first + second * second) ** 0.5)

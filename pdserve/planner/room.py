@@ -1,0 +1,88 @@
+"""Whether one worker has room on a pool's cards, and what would give it some."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from pdserve.planner import units
+from pdserve.planner.demand import Demand
+from pdserve.planner.machine import Pool
+from pdserve.planner.options import Misfit
+from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
+from pdserve.sizing.shape import Shape
+
+CPU_KV_TOKENS = 8192  # what `up` gives a worker on the CPU, unless its file says otherwise
+TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_CPU_SHARE = 0.75  # the rest is for SGLang's processes, activations and the host itself
+_SHORTEST_CONTEXT = 512
+
+
+def room(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Fit:
+    """`fits` is true only with a KV cache that holds one whole context."""
+    found = fit(
+        shape,
+        card_bytes=pool.card.memory_bytes,
+        tp=tp,
+        mem_fraction=_CPU_SHARE if pool.on_cpu else None,
+        kv_dtype=demand.kv_dtype,
+        quantization=demand.quantization,
+    )
+    if found.kv_tokens is None:
+        return found
+    if pool.on_cpu and found.kv_tokens > (given := max(CPU_KV_TOKENS, demand.context)):
+        each = pool_bytes_per_token(shape, tp, value_bytes(None, demand.kv_dtype)) or 0
+        return dataclasses.replace(found, kv_tokens=given, kv_bytes_per_card=int(given * each))
+    return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)
+
+
+def runs(shape: Shape, pool: Pool, tp: int, demand: Demand) -> bool:
+    return not tp_problem(shape, tp) and bool(room(shape, pool, tp, demand).fits)
+
+
+def tp_sizes(pool: Pool) -> list[int]:
+    most = 1 if pool.on_cpu or pool.sliced else len(pool.ids)
+    return [tp for tp in TP_SIZES if tp <= most]
+
+
+def misfit(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Misfit:
+    if problem := tp_problem(shape, tp):
+        return Misfit(shape=shape, pool=pool, tp=tp, why=problem)
+    found, where = room(shape, pool, tp, demand), "" if pool.on_cpu or tp == 1 else " a card"
+    weights = units.size(found.weight_bytes_per_card or 0)
+    if not found.kv_bytes_per_card:
+        why = f"the weights take {weights}{where}, and {units.size(found.usable_bytes)} is usable"
+    elif found.max_requests == 0:
+        why = f"{weights} of weights{where} leave no room for one request's state"
+    else:
+        why = (
+            f"{weights} of weights{where} leave room for {found.kv_tokens:,} tokens of KV cache, "
+            f"short of the context of {demand.context:,}"
+        )
+    remedies = tuple(_remedies(shape, pool, tp, demand))
+    return Misfit(shape=shape, pool=pool, tp=tp, why=why, remedies=remedies, too_small=True)
+
+
+def _remedies(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Iterator[str]:
+    """Each is tried before it is offered."""
+
+    def helps(**changes: object) -> bool:
+        return runs(shape, pool, tp, dataclasses.replace(demand, **changes))  # type: ignore[arg-type]
+
+    shorter = (
+        (room(shape, pool, tp, demand).kv_tokens or 0) // _SHORTEST_CONTEXT * _SHORTEST_CONTEXT
+    )
+    if shorter and helps(context=shorter):
+        yield f"--context {shorter}"
+    if pool.on_cpu:
+        return
+    by_cache, by_weights = helps(kv_dtype="fp8"), helps(quantization="fp8")
+    if by_cache:
+        yield "--kv-dtype fp8"
+    if by_weights:
+        yield "--quantization fp8"
+    elif not by_cache and helps(kv_dtype="fp8", quantization="fp8"):
+        yield "--quantization fp8 --kv-dtype fp8"
+    elif not by_cache and not shape.quantization and helps(quantization="nvfp4"):
+        yield "a 4-bit checkpoint"
+    larger = (size for size in TP_SIZES if size > tp and runs(shape, pool, size, demand))
+    if not pool.sliced and (cards := next(larger, None)):
+        yield f"{cards} cards"

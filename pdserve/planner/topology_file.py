@@ -1,0 +1,157 @@
+"""An option as the keys of a topology file, and as that file with its comments."""
+
+import itertools
+import json
+import os
+import re
+import shlex
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from pdserve.errors import UsageError
+from pdserve.host.files import write_atomically
+from pdserve.planner import machine, sentences, units
+from pdserve.planner.options import Option
+from pdserve.planner.room import CPU_KV_TOKENS
+from pdserve.sizing import gguf_files
+from pdserve.sizing.support import support
+
+_ARGUMENTS = {
+    "--context-length": "the longest prompt and reply together, in tokens",
+    "--max-total-tokens": "the KV cache, in tokens",
+    "--kv-cache-dtype": "half the KV cache's size, at a small cost in accuracy",
+    "--quantization": "made from the 16-bit weights as they load",
+}
+
+
+def obstacle(option: Option) -> str | None:
+    """Why `up` cannot start this option, and what to do."""
+    shape, verdict = option.shape, support(option.shape)
+    if verdict.servable is False:
+        return f"SGLang cannot serve it: {verdict.reason}."
+    if option.hosts > 1:
+        return (
+            f"It needs {option.hosts} hosts, and a topology runs on one. "
+            "Run batches across them with `pdserve batch run --ray ADDRESS`."
+        )
+    narrow = shape.quantization or option.demand.quantization or option.demand.kv_dtype
+    if option.pool.on_cpu and narrow:
+        kind = "GGUF" if shape.gguf_files else narrow
+        return (
+            f"SGLang has no kernels for {kind} on this CPU path. Use 16-bit safetensors, or a GPU."
+        )
+    if not shape.gguf_files or (shape.local_path and len(shape.gguf_files) == 1):
+        return None
+    steps, file = [], shape.local_path or shape.gguf_files[0]
+    if not shape.local_path:
+        repository = shape.source.removesuffix(f"/{file}")
+        revision = ["--revision", shape.revision] if shape.revision else []
+        steps.append(
+            ["hf", "download", repository, *shape.gguf_files, *revision, "--local-dir", "."]
+        )
+        file = f"./{file}"
+    if len(shape.gguf_files) > 1:
+        merged = f"./{Path(gguf_files.unsplit(file)).name}"
+        steps.append(["llama-gguf-split", "--merge", file, merged])
+        file = merged
+    commands = "".join(f"\n    {shlex.join(step)}" for step in (*steps, ["pdserve", "plan", file]))
+    return (
+        f"SGLang loads a GGUF from one whole file on this machine. Get that, and plan it:{commands}"
+    )
+
+
+def lacks_weights(option: Option) -> bool:
+    """A config on this machine, with no weights beside it."""
+    return option.shape.source.startswith("/") and not option.shape.local_path
+
+
+def keys(option: Option) -> dict[str, Any]:
+    shape, demand, pool = option.shape, option.demand, option.pool
+    found: dict[str, Any] = {"model": shape.local_path if shape.gguf_files else shape.source}
+    if shape.gguf_files:
+        found["name"] = Path(shape.gguf_files[0]).stem.lstrip("-")
+    elif shape.revision:
+        found["revision"] = shape.revision
+    # Left to itself, placement may choose cards of another kind.
+    pinned = not pool.on_cpu and len(machine.gpu_pools(pool.inventory)) > 1
+    for each in option.workers:
+        cards = {"gpus": list(each.gpu_ids)} if pinned else {}
+        found[str(each.role)] = {"count": each.count, "tp": each.tp, "ep": each.ep, **cards}
+    arguments = {
+        "--context-length": shape.context and demand.context,
+        "--max-total-tokens": pool.on_cpu and demand.context > CPU_KV_TOKENS and demand.context,
+        "--kv-cache-dtype": demand.kv_dtype,
+        "--quantization": demand.quantization,
+    }
+    if given := {flag: value for flag, value in arguments.items() if value}:
+        found["args"] = given
+    if pool.on_cpu:
+        return found | {"device": "cpu", "gpu_budget": 1}
+    return found | {"device": "cuda", "gpu_budget": max(gpu.id for gpu in pool.inventory.gpus) + 1}
+
+
+def text(option: Option) -> str:
+    found = keys(option)
+    lines = _comment(
+        f"Planned by `pdserve plan` for {sentences.pool(option.pool)}: "
+        f"{sentences.demand(option.demand)}. {sentences.estimate(option)}"
+    )
+    if lacks_weights(option):
+        lines += _comment("Only a config is there. Put the hub id or the weights' folder here.")
+    lines += [
+        f"{key}: {_scalar(found[key])}" for key in ("model", "name", "revision") if key in found
+    ]
+    if option.shape.remote_code:
+        lines.append(
+            "# trust_remote_code: true  # if SGLang asks for it: runs the model's own Python"
+        )
+    for each in option.workers:
+        holds = (
+            f", and {each.fit.kv_tokens:,} tokens of KV cache in all" if each.fit.kv_tokens else ""
+        )
+        weights = units.size(each.fit.weight_bytes_per_card or 0)
+        why = {"tp": f"{weights} of weights on each{holds}", "ep": "expert parallelism; 1 is off"}
+        lines += ["", f"{each.role}:"]
+        lines += [
+            f"  {key}: {value}" + (f"  # {why[key]}" if key in why else "")
+            for key, value in found[each.role].items()
+        ]
+    if arguments := found.get("args"):
+        lines += ["", "args:"]
+        lines += [f"  {flag}: {value}  # {_ARGUMENTS[flag]}" for flag, value in arguments.items()]
+    lines += ["", f"device: {found['device']}", f"gpu_budget: {found['gpu_budget']}"]
+    return "\n".join(lines) + "\n"
+
+
+def _comment(words: str) -> list[str]:
+    return [f"# {line}" for line in textwrap.wrap(words, 96)]
+
+
+def _scalar(value: str) -> str:
+    """Bare only where YAML cannot take it for a number or for anything else."""
+    return (
+        value
+        if re.fullmatch(r"[\w.-]*(/[\w.-]+)+", value, re.ASCII)
+        else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def write(option: Option, path: Path) -> Path | None:
+    """Returns where the file that was at `path` has been kept, if there was another."""
+    if why := obstacle(option):
+        raise UsageError(f"cannot write {path} for {option.name}\n  {why}")
+    content, kept = text(option), None
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot write {path}: it is not a regular file\n  Name a file.")
+        if path.exists() and path.read_bytes() != content.encode():
+            names = (f"{path.name}.bak{number or ''}" for number in itertools.count())
+            kept = next(each for each in map(path.with_name, names) if not os.path.lexists(each))
+            kept.touch(mode=path.stat().st_mode & 0o777)
+            kept.write_bytes(path.read_bytes())
+        write_atomically(path.resolve(), content)
+        path.chmod(0o644)  # it holds no secret, and a service's user may have to read it
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    return kept

@@ -1,0 +1,71 @@
+"""Whether SGLang can serve a model, found without importing SGLang."""
+
+import contextlib
+import importlib.util
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pdserve.sizing.shape import Shape
+
+_ENTRY = re.compile(rb"^EntryClass\b[^=\n]*=\s*(\[[^\]]*\]|\w+)", re.MULTILINE)
+# SGLang has transformers read a GGUF's config, and then needs llama.cpp to name the model alike.
+_GGUF = "llama qwen2 qwen3 qwen3moe phi3 gemma2 stablelm gpt2 starcoder2 muse-glimmer"
+_GGUF_PERHAPS = "gemma3 gemma4 qwen35 qwen35moe lfm2 falcon bloom mamba nemotron deci"
+_NO_LOADER = ("exl2", "exl3", "hqq", "aqlm", "quanto", "eetq", "higgs", "vptq", "spqr")
+
+
+@dataclass(frozen=True)
+class Support:
+    servable: bool | None  # None: only a start will tell
+    reason: str
+
+
+def support(shape: Shape) -> Support:
+    name = shape.architecture
+    if not shape.generates:
+        return Support(False, f"{name} is not a decoder that generates text")
+    if not name:
+        return Support(False, "its config names no `architectures`, by which SGLang finds a model")
+    if shape.gguf_files:
+        if name in _GGUF.split():
+            return Support(True, f"SGLang loads {name} from one GGUF file, on a GPU")
+        if name in _GGUF_PERHAPS.split():
+            return Support(None, f"SGLang's GGUF loader has only partial support for {name}")
+        return Support(False, f"SGLang's GGUF loader does not know {name}; use its safetensors")
+    if shape.quantization in _NO_LOADER:
+        return Support(False, f"SGLang has no loader for {shape.quantization} weights")
+    if name in pinned_architectures() or name in installed_architectures():
+        return Support(True, "SGLang has its own implementation")
+    if shape.remote_code or _in_transformers(name) is not False:
+        why = "SGLang has no implementation of its own, and will try transformers', which may fail"
+        return Support(None, why)
+    return Support(False, f"neither SGLang nor transformers implements {name}")
+
+
+def pinned_architectures() -> set[str]:
+    """Those of the SGLang release that pdserve pins, for hosts where it is not installed."""
+    return set(Path(__file__).with_name("architectures.txt").read_text().split())
+
+
+def installed_architectures() -> set[str]:
+    """Each of SGLang's model files ends by naming its classes."""
+    found: set[str] = set()
+    if package := _folder("sglang"):
+        for file in (package / "srt/models").glob("*.py"):
+            with contextlib.suppress(OSError):
+                for names in _ENTRY.findall(file.read_bytes()):
+                    found.update(re.findall(r"\w+", re.sub(rb"#.*", b"", names).decode()))
+    return found
+
+
+def _in_transformers(name: str) -> bool | None:
+    with contextlib.suppress(OSError):
+        if package := _folder("transformers"):
+            return f'"{name}"'.encode() in (package / "models/auto/modeling_auto.py").read_bytes()
+    return None
+
+
+def _folder(package: str) -> Path | None:
+    spec = importlib.util.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
