@@ -53,7 +53,11 @@ BOUNDS = {
     "activation_passes": (4, 40),
 }
 # The share of requests that arrive together in NVIDIA's own runs, by model. Fitted.
-WAVES = {"Qwen/Qwen3-32B": 1, "Qwen/Qwen3-235B-A22B-FP8": 1, "meta-llama/Meta-Llama-3.1-8B": 1}
+WAVES = {
+    "Qwen/Qwen3-32B": 0.93,
+    "Qwen/Qwen3-235B-A22B-FP8": 1.0,
+    "meta-llama/Meta-Llama-3.1-8B": 0.49,
+}
 PRECISIONS = {"fp8": "fp8", "fp4": "nvfp4", "bf16": None}
 
 

@@ -21,25 +21,31 @@ class Costs(Protocol):
 class Constants:
     """Fitted by `bench/planner.py --fit`. Shares are of the maker's peak; times are per layer."""
 
-    memory_share: float = 0.8
-    compute_share: float = 0.6
-    narrow_share: float = 0.4  # for FP8 and FP4 arithmetic
-    expert_share: float = 0.3
-    attention_share: float = 0.5
-    link_share: float = 0.5
-    routing_spread: float = 0.6  # tokens favour the same experts, so a batch touches fewer
-    layer_us: float = 50  # small kernels in a decode step
-    expert_layer_us: float = 60
-    reduce_us: float = 10  # the latency of one all-reduce over NVLink
-    sequence_us: float = 0.5
-    launch_us: float = 400  # a prefill's kernels are launched one by one from Python
-    expert_launch_us: float = 1500
-    activation_passes: float = 10  # norms and residuals, which every rank does whole
+    memory_share: float = 0.69
+    compute_share: float = 0.75
+    narrow_share: float = 0.45  # for FP8 and FP4 arithmetic
+    expert_share: float = 0.27
+    attention_share: float = 0.72
+    link_share: float = 0.4
+    routing_spread: float = 0.96  # tokens favour the same experts, so a batch touches fewer
+    layer_us: float = 11  # small kernels in a decode step
+    expert_layer_us: float = 83
+    reduce_us: float = 5.5  # the latency of one all-reduce over NVLink
+    sequence_us: float = 0.021
+    launch_us: float = 360  # a prefill's kernels are launched one by one from Python
+    expert_launch_us: float = 2500
+    activation_passes: float = 37  # norms and residuals, which every rank does whole
 
 
 FITTED = Constants()
 # Plain PyTorch kernels, from two small models on one machine: an order of magnitude, no more.
-ON_A_CPU = Constants(1, 1, 1, 1, 1, 1, 1, 1000, 1000, 300, 500, 2000)
+ON_A_CPU = Constants(
+    **dict.fromkeys(("memory_share", "compute_share", "expert_share", "attention_share"), 1),
+    layer_us=1000,
+    reduce_us=300,
+    sequence_us=500,
+    launch_us=2000,
+)
 # Assumed, not fitted: no published row is over PCIe, or of a model that outruns the scheduler.
 _SCHEDULER_MS, _SCHEDULER_MS_EACH = 1.5, 0.015
 _PCIE_LATENCY = 2.5  # times NVLink's

@@ -1,0 +1,301 @@
+"""Ranking, estimates, written files and the command."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from model_files import F16, Q4_K, Q8_0, File, llama_gguf, safetensors, save, shape_of, text
+from published_models import MODELS
+from support import ROOT
+
+import pdserve
+from pdserve.errors import UsageError
+from pdserve.host import host_file
+from pdserve.host.inventory import Inventory
+from pdserve.planner import cards, measurements, slo, topology_file
+from pdserve.planner.choose import topology_for
+from pdserve.planner.demand import Wish
+from pdserve.planner.document import document
+from pdserve.planner.layouts import Layout, best_layouts
+from pdserve.planner.machine import imagined
+from pdserve.planner.plan import make_plan
+from pdserve.planner.report import report
+from pdserve.sizing.source import Model, read_model
+from pdserve.supervisor import store
+
+HOSTS = {path.stem: host_file.read(path) for path in sorted((ROOT / "tests/hosts").glob("*.json"))}
+CPU = Inventory(cpus=8, memory_bytes=64 << 30)
+TIGHT = {"input_len": 4096, "output_len": 512, "slo": {"ttft": 2000, "tpot": 25}}
+
+
+def plan(name, host="8xH100", *, measured=(), use_kernels=False, **wish):
+    shape = shape_of(name) if isinstance(name, str) else name
+    shape = dataclasses.replace(shape, source="org/model", configs={"config.json": {}})
+    inventory = imagined(host) if isinstance(host, str) else host
+    return make_plan(
+        Model((shape,), {}), inventory, Wish(**wish), measured=measured, use_kernels=use_kernels
+    )
+
+
+def folder(tmp_path, name="Llama-3.1-8B"):
+    weights = safetensors({"w": ("BF16", int(MODELS[name].params))})
+    files = {"config.json": text(MODELS[name].config), "model.safetensors": weights}
+    return save(tmp_path / "a model: #1", files)
+
+
+def test_objectives():
+    assert slo.parse("TTFT=2s, tpot_ms<=30; e2e:1.5 s") == {"ttft": 2000, "tpot": 30, "e2e": 1500}
+    for bad in ("ttft", "itl=5", "ttft=0", "ttft=-1", "ttft=1,5", "ttft=1,ttft=2", "ttft=nan"):
+        with pytest.raises(UsageError, match="--slo"):
+            slo.parse(bad)
+
+
+def test_cards():
+    assert all(cards.recognise(card.name) is card for card in cards.CARDS)
+    drivers = {
+        "NVIDIA H100 80GB HBM3": "H100",
+        "NVIDIA H100 PCIe": "H100-PCIe",
+        "NVIDIA A100-SXM4-40GB": "A100-40GB",
+        "NVIDIA A100 80GB PCIe": "A100-PCIe",
+        "NVIDIA GeForce RTX 4090": "RTX-4090",
+        "NVIDIA RTX PRO 6000 Blackwell Server Edition": "RTX-PRO-6000",
+        "NVIDIA L40S": "L40S",
+    }
+    assert {name: cards.recognise(name).name for name in drivers} == drivers
+    for spelling in ("2xH100", "2 X h100", "H100x2", "H100:2", "2xH100-80GB", "H100,H100"):
+        assert [gpu.name for gpu in imagined(spelling).gpus] == ["H100"] * 2
+    for spelling in ("2xRTX4090", "2x4090", "2 x RTX 4090"):
+        assert [gpu.name for gpu in imagined(spelling).gpus] == ["RTX-4090"] * 2
+    for bad in ("", "8", "0xH100", "99xH100", "8xH1000", "8xH100-94GB"):
+        with pytest.raises(UsageError, match="--gpus"):
+            imagined(bad)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from(list(MODELS)),
+    st.sampled_from([*HOSTS.values(), CPU, *map(imagined, ("1xL4", "3xH200", "4x48GB"))]),
+    st.sampled_from([None, 4096, 10**6]),
+    st.sampled_from([{}, {"tpot": 30}, {"ttft": 1}]),
+)
+def test_every_option_fits_and_its_file_loads(tmp_path_factory, name, host, context, limits):
+    found = plan(name, host, context=context, slo=limits)
+    assert "org/model" in report(found)
+    json.dumps(document(found), allow_nan=False)
+    assert found.options or found.misfits
+    here = [option for option in found.options if option.gpus and option.hosts == 1]
+    rates = [option.estimate.goodput for option in here if option.estimate]
+    assert rates == sorted(rates, reverse=True)
+    for option in found.options:
+        for each in option.workers:
+            used = each.fit.weight_bytes_per_card + each.fit.kv_bytes_per_card
+            assert used < option.pool.card.memory_bytes
+            assert each.fit.kv_tokens >= found.demand.context
+            assert set(each.gpu_ids) <= set(option.pool.ids)
+    path = tmp_path_factory.getbasetemp() / "planned.yaml"
+    for option in found.options[:: max(len(found.options) // 3, 1)]:
+        if not topology_file.obstacle(option):
+            path.write_text(topology_file.text(option))
+            sizes = [worker.tp_size for worker in pdserve.load_topology(path).workers]
+            assert sizes == [each.tp for each in option.workers for _ in range(each.count)]
+
+
+def test_a_split_wins_under_a_tight_tpot_and_loses_without_one():
+    assert "Split: it serves" in report(plan("Llama-3.1-70B", **TIGHT))
+    assert plan("Llama-3.1-8B").options[0].layout == Layout(direct=(8, 1))
+    kinds = {option.kind for option in plan("Llama-3.1-8B", HOSTS["nvswitch"]).options}
+    assert kinds == {"one card", "several cards", "replicas", "split", "cpu"}
+
+
+def test_the_ratio_follows_the_workload():
+    def cards_that_prefill(**lengths):
+        split = next(each for each in plan("Qwen3-32B", **lengths).options if each.transfer)
+        return len(split.workers[0].gpu_ids)
+
+    assert cards_that_prefill(input_len=128, output_len=2048) < 4
+    assert cards_that_prefill(input_len=6000, output_len=64) > 4
+
+
+def test_transfer_takes_the_link_at_hand():
+    def transfer(host):
+        return next(each.transfer for each in plan("Llama-3.1-8B", host).options if each.transfer)
+
+    fast, slow = transfer("2xH100"), transfer("2xH100-PCIe")
+    assert (fast.size, fast.link, slow.link) == (1024 * 131_072, "NVLink", "PCIe")
+    assert slow.ms == pytest.approx(fast.ms * 450 / 64)
+
+
+def test_an_objective_that_nothing_meets_is_said():
+    found = plan("Qwen3-32B", slo={"tpot": 1})
+    assert {option.estimate.goodput for option in found.options} == {0}
+    assert found.options[0].workers[-1].tp == 8
+    assert "No layout meets the objective" in report(found)
+
+
+def test_each_remedy_works():
+    (misfit,) = plan("Qwen3-32B", "1xH100", context=32768).misfits
+    shorter, *others = misfit.remedies
+    assert others == ["--kv-dtype fp8", "--quantization fp8", "2 cards"]
+    for host, wish in (
+        ("1xH100", {"context": int(shorter.split()[1])}),
+        ("1xH100", {"context": 32768, "kv_dtype": "fp8_e4m3"}),
+        ("1xH100", {"context": 32768, "quantization": "fp8"}),
+        ("2xH100", {"context": 32768}),
+    ):
+        assert plan("Qwen3-32B", host, **wish).options[0].hosts == 1
+
+
+def test_a_model_too_large_for_one_host(tmp_path):
+    (wide,) = plan("DeepSeek-V3", HOSTS["nvswitch"]).options
+    (staged,) = plan("DeepSeek-V3", "8xH100").options
+    assert (wide.name, staged.name) == ("2 hosts, tp 16", "2 hosts, tp 8 x pp 2")
+    with pytest.raises(UsageError, match="batch run --ray"):
+        topology_file.write(wide, tmp_path / "t.yaml")
+    assert not list(tmp_path.iterdir())
+    assert topology_file.keys(plan("DeepSeek-V3", "8xH200").options[0])["direct"]["ep"] == 8
+
+
+def test_busy_mixed_and_unknown_cards():
+    busy = plan("Llama-3.1-8B", HOSTS["busy-card"])
+    assert (busy.options[0].gpus, busy.notes) == (
+        3,
+        ("Left out as in use by another program: GPU 1.",),
+    )
+    assert topology_file.keys(plan("Qwen3-32B", HOSTS["mixed-cards"]).options[0])["direct"][
+        "gpus"
+    ] == [1, 3]
+    unknown = plan("Llama-3.1-8B", "4x48GB").options[0]
+    assert (unknown.layout, unknown.estimate) == (Layout(direct=(4, 1)), None)
+
+
+def test_context_and_lengths(tmp_path):
+    assert plan("Qwen3-32B").demand.context == 8192
+    assert plan("Qwen3-32B", input_len=10_000).demand.context > 10_256
+    capped = plan("GPT-2-XL", context=4096).demand
+    assert (capped.context, capped.input_len, capped.output_len) == (1024, 512, 256)
+    assert "capped" in capped.notes[0]
+    with pytest.raises(UsageError, match="raise --context"):
+        plan("Qwen3-32B", context=2048, input_len=4000)
+    trace = tmp_path / "trace.csv"
+    trace.write_text("ContextTokens,GeneratedTokens\n100,10\n11900,30\n")
+    demand = Wish().with_trace(trace).settle(shape_of("Qwen3-32B"))
+    assert (demand.input_len, demand.output_len, demand.context) == (6000, 20, 12288)
+
+
+def test_each_gguf_quantisation_gets_its_best_option(tmp_path):
+    first, second = llama_gguf(Q8_0, parts=2)
+    files = {"m-F16.gguf": llama_gguf(F16)[0], "m-Q4_K_M.gguf": llama_gguf(Q4_K)[0]}
+    files |= {"m-Q8_0-00001-of-00002.gguf": first, "m-Q8_0-00002-of-00002.gguf": second}
+    model = read_model(save(tmp_path, files | {"mmproj-F16.gguf": File(b"", 9)}))
+    found = make_plan(model, imagined("1xT4"), Wish())
+    assert [(each.shape.quantization, each.hosts) for each in found.options] == [
+        ("Q8_0", 1), ("Q4_K_M", 1), ("F16", 2)
+    ]  # fmt: skip
+    assert found.demand.context == 16384
+    assert "mmproj-F16.gguf" in report(found)
+    split, single, _ = found.options
+    assert "llama-gguf-split --merge" in topology_file.obstacle(split)
+    topology_file.write(single, tmp_path / "t.yaml")
+    assert pdserve.load_topology(tmp_path / "t.yaml").model_path == str(tmp_path / "m-Q4_K_M.gguf")
+    remote = dataclasses.replace(single.shape, source="org/m/m-Q4_K_M.gguf", local_path=None)
+    why = topology_file.obstacle(dataclasses.replace(single, shape=remote))
+    assert "hf download org/m m-Q4_K_M.gguf --local-dir ." in why
+
+
+def test_measurements_calibrate_their_own_model_and_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("PDSERVE_HOME", str(tmp_path))
+    row = {"format": 1, "model": "org/model", "device": "cuda", "gpu": "NVIDIA H100 80GB HBM3"}
+    row |= {"prefill": [0, 1], "decode": [0, 1], "direct": [1, 1], "concurrency": 1}
+    row |= {"input_len": 1024, "output_len": 256, "ttft_ms": 150, "tpot_ms": 20}
+    others = [{"model": "org/other"}, {"gpu": "NVIDIA L4"}, {"format": 2}, {"tpot_ms": None}]
+    lines = [json.dumps(row | {"ttft_ms": 9000} | each) for each in others]
+    (store.home() / ".measurements.jsonl").write_text("\n".join([*lines, json.dumps(row), '{"for']))
+    before = plan("Llama-3.1-8B", "1xH100").options[0].estimate
+    after = plan("Llama-3.1-8B", "1xH100", measured=measurements.recorded()).options[0].estimate
+    assert after.measurements == 1
+    assert (after.idle_ttft_ms, after.idle_tpot_ms) == pytest.approx((150, 20), rel=0.03)
+    assert after.goodput < before.goodput / 2
+
+
+def test_aiconfigurator_is_used_where_it_covers_and_else_the_roofline(monkeypatch):
+    def cli_estimate(folder, system, *, mode, batch_size, **_more):
+        print("noise")
+        if system != "h100_sxm":
+            raise ValueError("No database found\nat all")
+        return types.SimpleNamespace(
+            ttft=100 * batch_size, tpot=9 + batch_size, backend_version="1"
+        )
+
+    api = types.SimpleNamespace(cli_estimate=cli_estimate)
+    monkeypatch.setitem(sys.modules, "aiconfigurator.cli.api", api)
+    covered = plan("Llama-3.1-8B", "1xH100", use_kernels=True).options[0].estimate
+    assert (covered.source, covered.idle_tpot_ms) == ("aiconfigurator", 10)
+    other = plan("Llama-3.1-8B", "1xL40S", use_kernels=True)
+    assert other.options[0].estimate.source == "roofline"
+    assert other.notes == ("aiconfigurator does not cover this on L40S: No database found.",)
+
+
+def test_layouts_for_tuning(tmp_path):
+    model = folder(tmp_path)
+    for host in (HOSTS["nvswitch"], CPU):
+        layouts = best_layouts(model, gpus=2, inventory=host, input_len=512, output_len=64, slo={})
+        assert {Layout(prefill=(1, 1), decode=(1, 1)), Layout(direct=(2, 1))} <= set(layouts)
+        assert max(layout.gpus for layout in layouts) == 2
+
+
+def test_the_choice_for_up(tmp_path):
+    model = folder(tmp_path)
+    keys, why = topology_for(model, CPU, device=None)
+    assert (keys["device"], keys["direct"]["count"]) == ("cpu", 1)
+    assert "this host has no GPU" in why
+    assert topology_for(model, HOSTS["nvswitch"], device=None)[0]["gpu_budget"] == 8
+    assert topology_for(model, HOSTS["nvswitch"], device="cpu")[0]["device"] == "cpu"
+    small = dataclasses.replace(imagined("1xT4"), cpus=8, memory_bytes=64 << 30)
+    for host, device, said in (
+        (CPU, "cuda", "no free GPU"),
+        (dataclasses.replace(CPU, driver_error="version mismatch"), None, "version mismatch"),
+        (small, None, "--quantization fp8"),
+    ):
+        with pytest.raises(UsageError, match=said):
+            topology_for(model, host, device=device)
+    with pytest.raises(UsageError, match="not its weights"):
+        topology_for(
+            save(tmp_path, {"config.json": text(MODELS["GPT-2-XL"].config)}), CPU, device=None
+        )
+
+
+def command(*args, code=0):
+    """Also fails if a local plan imports anything heavy."""
+    script = (
+        "import atexit, os, sys; from pdserve.cli import main\n"
+        "heavy = {'sglang', 'torch', 'transformers', 'numpy', 'httpx', 'aiohttp'}\n"
+        "atexit.register(lambda: heavy & set(sys.modules) and os._exit(9)); main()"
+    )
+    argv = [sys.executable, "-c", script, "plan", *map(str, args), "--roofline"]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=60)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def test_the_command(tmp_path):
+    model, path = folder(tmp_path), tmp_path / "topology.yaml"
+    path.write_text("mine")
+    flags = ("--gpus", "2xH100", "--kv-dtype", "FP8", "--context", "16k", "--slo", "tpot=20")
+    found = json.loads(command(model, *flags, "--json", "--write", path).stdout)
+    assert (found["model"]["kv_bytes_per_token"], found["model"]["kv_heads"]) == (65_536, 8)
+    topology = pdserve.load_topology(path)
+    assert (topology.model_path, topology.total_gpu_budget) == (model, 2)
+    assert len(topology.workers) == found["options"][0]["gpus"] // topology.workers[0].tp_size
+    assert topology.extra_server_args == (
+        "--context-length",
+        "16384",
+        "--kv-cache-dtype",
+        "fp8_e4m3",
+    )
+    assert (tmp_path / "topology.yaml.bak").read_text() == "mine"
+    assert "--context: expected" in command(model, "--context", "0", code=2).stderr
