@@ -29,9 +29,10 @@ lint: install-core
 	$(BIN)/lint-imports
 
 test-fast: install-core
-	$(PYTEST) -m "not real" -n 4
+	$(PYTEST) -m "not real and not slow" -n 4
 
 test: install lint test-fast
+	$(PYTEST) -m "slow and not real" -n 4
 	$(PYTEST) -m real
 
 .tools/bin/uv:
