@@ -20,7 +20,7 @@ def discover(env: Mapping[str, str] = os.environ, root: Path = sysfs.ROOT) -> In
     if len(gpus) > 1 and any(gpu.mig for gpu in gpus):
         notes.append("a process that sees a MIG instance may see no other GPU")
     notes += [f"the driver gives no memory size for GPU {g.id}" for g in gpus if not g.memory_bytes]
-    if rdma and not any((root / "dev/infiniband").glob("uverbs*")):
+    if rdma and not any("uverbs" in file.name for file in sysfs.entries(root / "dev/infiniband")):
         notes.append("RDMA devices are listed, but /dev/infiniband has none to open")
     return Inventory(
         driver=reading.driver,
@@ -96,10 +96,8 @@ def _free_bytes(folder: Path) -> int | None:
 
 
 def _peermem(root: Path) -> bool | None:
-    modules = root / "sys/module"
-    if not os.path.isdir(modules / "nvidia"):  # noqa: PTH112 - Path.is_dir can raise
-        return None
-    return any((modules / name).is_dir() for name in ("nvidia_peermem", "nv_peer_mem"))
+    loaded = {module.name for module in sysfs.entries(root / "sys/module")}
+    return bool(loaded & {"nvidia_peermem", "nv_peer_mem"}) if "nvidia" in loaded else None
 
 
 def _dmabuf(root: Path) -> bool | None:

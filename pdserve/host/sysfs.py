@@ -34,7 +34,7 @@ def mem_total(meminfo: Path) -> int | None:
     return int(found[1]) * 1024 if found else None
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     """With mlx5_2 before mlx5_10."""
     try:
         return sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name))
@@ -84,21 +84,21 @@ def numa_nodes(root: Path = ROOT) -> tuple[NumaNode, ...]:
             cpus=text(node / "cpulist"),
             memory_bytes=mem_total(node / "meminfo"),
         )
-        for node in _entries(root / "sys/devices/system/node")
+        for node in entries(root / "sys/devices/system/node")
         if re.fullmatch(r"node[0-9]+", node.name)
     )
 
 
 def rdma_devices(root: Path = ROOT) -> tuple[RdmaDevice, ...]:
     devices = []
-    for folder in _entries(root / "sys/class/infiniband"):
+    for folder in entries(root / "sys/class/infiniband"):
         where = _slot(folder / "device")
         devices.append(
             RdmaDevice(
                 name=folder.name,
                 pci_bus_id=where.path[-1] if len(where.path) > 1 else None,
                 numa_node=where.numa_node,
-                ports=tuple(_port(p) for p in _entries(folder / "ports") if p.name.isdigit()),
+                ports=tuple(_port(p) for p in entries(folder / "ports") if p.name.isdigit()),
             )
         )
     return tuple(devices)
@@ -119,7 +119,7 @@ def _port(folder: Path) -> RdmaPort:
 def _gids(folder: Path) -> Iterator[str]:
     """A table has hundreds of entries. In a container the first can come late."""
     last = None
-    for index, entry in enumerate(_entries(folder)):
+    for index, entry in enumerate(entries(folder)):
         if last is not None and index - last > _GID_GAP:
             return
         if not _NULL_GID.fullmatch(gid := text(entry)):
@@ -130,8 +130,8 @@ def _gids(folder: Path) -> Iterator[str]:
 def rdma_counters(root: Path = ROOT) -> dict[str, int]:
     """Bytes sent so far, by anyone, for each RDMA device that counts them."""
     sent: dict[str, int] = {}
-    for device in _entries(root / "sys/class/infiniband"):
-        for port in _entries(device / "ports"):
+    for device in entries(root / "sys/class/infiniband"):
+        for port in entries(device / "ports"):
             words = number(port / "counters/port_xmit_data")  # of four bytes
             count = number(port / "hw_counters/tx_bytes") if words is None else words * 4  # EFA
             if count is not None:
