@@ -11,18 +11,15 @@ _INDEX = re.compile(r"\+?0*([0-9]{1,9})")
 def inherited_mask(env: Mapping[str, str]) -> list[str] | None:
     """The entries of `CUDA_VISIBLE_DEVICES`, as CUDA reads it.
 
-    The list ends at the first entry that is invalid or of another kind than the first. An entry
-    that is repeated hides every GPU.
+    The list ends at the first invalid entry. One that is repeated hides every GPU.
     """
     if "CUDA_VISIBLE_DEVICES" not in env:
         return None
-    written = [entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(",")]
-    prefix = written[0][:4] if written[0].startswith(("GPU-", "MIG-")) else None
     entries = []
-    for entry in written:
-        if prefix and entry.startswith(prefix):
+    for entry in map(str.strip, env["CUDA_VISIBLE_DEVICES"].split(",")):
+        if entry.startswith(("GPU-", "MIG-")):
             entries.append(entry)
-        elif not prefix and (index := _INDEX.match(entry)):
+        elif index := _INDEX.match(entry):
             entries.append(index[1])
         else:
             break

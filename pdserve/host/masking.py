@@ -1,5 +1,6 @@
 """Which card each GPU id means, given `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER`."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,6 +19,9 @@ def visible(reading: Reading, env: Mapping[str, str], notes: list[str]) -> list[
         return []
     if mask is None:
         return _unmasked(reading, env, notes)
+    # PyTorch, by which SGLang counts its GPUs, stops at an entry of another kind than the first.
+    _, run = next(itertools.groupby(mask, key=lambda e: e.isdigit() or e[:4]), (None, ()))
+    mask = list(run)
     if mask and mask[0].isdigit():
         devices = _by_index(reading, mask, env, notes)
     else:

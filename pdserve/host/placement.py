@@ -54,12 +54,12 @@ def place(
     cards = sorted(set(allowed))
     groups = _assign(host, wants, cards, held, share)
     everyone = [*held, *(replace(want, gpu_ids=groups[want.id]) for want in wants)]
-    tenants, sides = defaultdict(list), defaultdict[object, dict[str, Group]](dict)
+    tenants, sides = defaultdict(list), defaultdict[object, dict[Group, str]](dict)
     for want in everyone:
         for card in want.gpu_ids or ():
             tenants[card].append(want.id)
         if want.gpu_ids and host.gpus.keys() >= set(want.gpu_ids):
-            sides[_party(want).side][want.id] = want.gpu_ids
+            sides[_party(want).side].setdefault(want.gpu_ids, want.id)
     better = _better(host, wants, cards, held, share)
     avoided = sorted(host.busy.intersection(cards) - tenants.keys())
 

@@ -31,18 +31,18 @@ def joined(host: Host, group: Group) -> str:
     return f"joined by {_PATHS[_slowest(host, itertools.combinations(group, 2))]}"
 
 
-def merits(host: Host, group: Group, peers: Mapping[str, Group]) -> Iterator[str]:
-    """`peers` are the workers that it exchanges KV with."""
+def merits(host: Host, group: Group, peers: Mapping[Group, str]) -> Iterator[str]:
+    """`peers` are the workers that it exchanges KV with, by their cards."""
     kinds = {host.kind[card] for card in group}
     if len(kinds) == 1 and len(set(host.kind.values())) > 1:
         yield "{}, {} GiB".format(*kinds.pop())
     if _slowest(host, itertools.combinations(group, 2)) is not Link.UNKNOWN:
         yield joined(host, group)
     if peers:
-        nearest = min(peers, key=lambda id_: host.gap(group, peers[id_]) / len(peers[id_]))
-        path = _slowest(host, itertools.product(group, peers[nearest]))
+        nearest = min(peers, key=lambda cards: host.gap(group, cards) / len(cards))
+        path = _slowest(host, itertools.product(group, nearest))
         if path is not Link.UNKNOWN:
-            yield f"reaches {nearest} by {_PATHS[path]}"
+            yield f"reaches {peers[nearest]} by {_PATHS[path]}"
 
 
 def faults(host: Host, group: Group) -> Iterator[str]:

@@ -86,7 +86,10 @@ class Host:
         return self._costs[group]
 
     def gap(self, group: Collection[int], others: Collection[int]) -> int:
-        return sum(sum(map(self.distance[card].__getitem__, others)) for card in group)
+        total = 0
+        for card in group:
+            total += sum(map(self.distance[card].__getitem__, others))
+        return total
 
     def alike(self, cards: Sequence[int], others: Collection[int]) -> bool:
         """No choice among `cards` is better than another, nor nearer to one of `others`."""
@@ -168,7 +171,7 @@ class Search:
             (host.cost(g) + sum(map(pull.__getitem__, g)), -sum(map(remote.__getitem__, g)), g)
             for g in set(host.groups(party.tp, free, given))
         )
-        self._effort += len(ranked) * party.tp + len(free) * (1 + len(free) // 16)
+        self._effort += len(ranked) * party.tp + len(free) * (1 + (len(free) + len(peers)) // 8)
         return [(cost, group) for cost, _, group in ranked]
 
     def seat(self, party: Party, group: Group) -> None:
@@ -179,6 +182,7 @@ class Search:
         if depth == len(self._parties):
             self._best = cost, chosen
             return
+        self._effort += depth // 4
         state = frozenset(zip(self._parties, chosen, strict=False))
         if state in self._seen:
             return
