@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from pdserve.supervisor import remote
+from pdserve.service import remote
 from pdserve.supervisor.store import Store
 
 ROOT = Path(__file__).parent.parent

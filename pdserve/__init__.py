@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 from pdserve._version import __version__
 
 if TYPE_CHECKING:
+    from pdserve.admin.client import AdminClient
     from pdserve.deployment import Deployment, serve
     from pdserve.errors import (
         AlreadyRunningError,
+        ChangeError,
+        ConflictError,
         NotRunningError,
         PdserveError,
         StartError,
@@ -18,11 +21,15 @@ if TYPE_CHECKING:
     from pdserve.supervisor.status import Status
     from pdserve.topology.builder import build_single_node_topology
     from pdserve.topology.loader import load_topology
-    from pdserve.topology.model import SingleNodeTopology, WorkerSpec
+    from pdserve.topology.model import MultiModelTopology, SingleNodeTopology, WorkerSpec
 
 __all__ = [
+    "AdminClient",
     "AlreadyRunningError",
+    "ChangeError",
+    "ConflictError",
     "Deployment",
+    "MultiModelTopology",
     "NotRunningError",
     "PdserveError",
     "SingleNodeTopology",
@@ -39,6 +46,8 @@ __all__ = [
 
 # Imported on first use: SGLang imports this package, for its plugin, in every process.
 _HOMES = {
+    "AdminClient": "admin.client",
+    "MultiModelTopology": "topology.model",
     "Deployment": "deployment",
     "serve": "deployment",
     "Status": "supervisor.status",

@@ -5,23 +5,25 @@ import secrets
 import shutil
 from typing import Self
 
+from pdserve.admin.client import AdminClient
 from pdserve.errors import NotRunningError, UsageError
-from pdserve.supervisor import remote
-from pdserve.supervisor.runner import Runner
+from pdserve.service import remote
+from pdserve.service.runner import Runner, Start
 from pdserve.supervisor.state import Stop
-from pdserve.supervisor.status import Status
+from pdserve.supervisor.status import Change, Status
 from pdserve.supervisor.store import Store
-from pdserve.topology.model import SingleNodeTopology
+from pdserve.topology.model import Topology
 
 
 class Deployment:
     """Serves from entering its `with` or `async with` block until leaving it."""
 
-    def __init__(self, topology: SingleNodeTopology, *, name: str | None = None) -> None:
-        if not isinstance(topology, SingleNodeTopology):
+    def __init__(self, topology: Topology, *, name: str | None = None, reset: bool = False) -> None:
+        if not isinstance(topology, Topology):
             raise UsageError("serve takes a topology\n  Pass pdserve.load_topology(path).")
         self.topology = topology
         self.name = f"serve-{secrets.token_hex(4)}" if name is None else name
+        self._reset = reset
         self._named = name is not None
         self._store = Store(self.name)
         self._runner: Runner | None = None
@@ -38,8 +40,19 @@ class Deployment:
 
     def restart(self, *worker_ids: str) -> None:
         """Drain and restart workers in turn, and wait until they serve. None means all."""
+        self.admin.restart(*worker_ids)
+
+    def apply(self, topology: Topology) -> Change:
+        """Become another topology while serving. Raises `ChangeError` after a rollback."""
+        change = self.admin.apply(topology)
+        self.topology = topology
+        return change
+
+    @property
+    def admin(self) -> AdminClient:
+        """For scaling, assignments, events and logs."""
         self._started()
-        remote.restart(self._store, worker_ids)
+        return AdminClient(self.name)
 
     def _started(self) -> Runner:
         if self._runner is None:
@@ -49,7 +62,7 @@ class Deployment:
     def _start(self) -> Runner:
         if self._runner and not self._runner.done.done():
             raise UsageError("the deployment has already been started")
-        self._runner = Runner(self.topology, self._store)
+        self._runner = Runner(Start(self.topology, self._reset), self._store)
         self._runner.start()
         return self._runner
 
@@ -95,10 +108,11 @@ class Deployment:
         self._tidy(failed=kind is not None)
 
 
-def serve(topology: SingleNodeTopology, *, name: str | None = None) -> Deployment:
+def serve(topology: Topology, *, name: str | None = None, reset: bool = False) -> Deployment:
     """A deployment to use in `with` or `async with`, which returns once it is proved ready.
 
     It works from any thread, installs no signal handlers and prints nothing. A failed start
-    raises `StartError`. The CLI can operate it by its `name`.
+    raises `StartError`. The CLI can operate it by its `name`. A named deployment gets back
+    the assignments of its last run, unless `reset` is set.
     """
-    return Deployment(topology, name=name)
+    return Deployment(topology, name=name, reset=reset)

@@ -39,12 +39,20 @@ class TopologyError(UsageError):
         return "\n".join(map(str, self.problems))
 
 
+class ConflictError(UsageError):
+    """A change is well formed, but this deployment cannot take it. Nothing was changed."""
+
+
 class StartError(PdserveError):
     """A deployment did not become ready. Nothing of it is left running."""
 
 
 class AlreadyRunningError(StartError):
     """A deployment of that name is running."""
+
+
+class ChangeError(PdserveError):
+    """A change failed, and the deployment went back to what it was."""
 
 
 class NotRunningError(PdserveError):

@@ -158,14 +158,14 @@ class Cli:
 
     def status(self, name="sim"):
         """None until there is one. In this process, as it is polled."""
-        from pdserve.supervisor import remote
+        from pdserve.service import remote
 
         with contextlib.suppress(pdserve.PdserveError):
             return remote.status(Store.find(name))
         return None
 
     def close(self):
-        from pdserve.supervisor import remote
+        from pdserve.service import remote
 
         for process in self._started:
             with process:

@@ -12,10 +12,12 @@ from pdserve.topology.model import Role
 class World:
     def __init__(self, prefill=1, decode=1, direct=0, **desired):
         counts = zip(Role, (prefill, decode, direct), strict=True)
-        self.observed = Observed.of((f"{r}-{i}", r) for r, count in counts for i in range(count))
+        self.observed = Observed()
+        for id_, role in ((f"{r}-{i}", r) for r, count in counts for i in range(count)):
+            ledger.record(self.observed, m.Enlist(id_, role), 0)
         self.desired = Desired(**desired)
         self.now = 0.0
-        self.pending = [m.Fetched()]  # events on their way
+        self.pending = [m.Fetched(frozenset(self.observed.units))]  # events on their way
         self.actions = []
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}

@@ -1,7 +1,7 @@
 """Starts a router: `python -m pdserve.child.router MODULE ARGS...`.
 
-It exists to hand over the worker-management key, which the routers take only as an argument,
-without that key showing in `ps`.
+It exists to hand over the keys for managing workers and for inference, which the routers take only
+as arguments, without their showing in `ps`.
 """
 
 import importlib
@@ -13,6 +13,8 @@ import types
 def main() -> None:
     module, *args = sys.argv[1:]
     key = os.environ.pop("PDSERVE_ROUTER_KEY")
+    if api_key := os.environ.pop("PDSERVE_ROUTER_API_KEY", None):
+        args.append(f"--api-key={api_key}")
     # sglang-router imports a debugging balancer that we never use. That in turn imports FastAPI
     # and, if it is installed, all of SGLang: 15 s and 800 MB.
     unused = sys.modules["sglang_router.mini_lb"] = types.ModuleType("mini_lb")

@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from pdserve._version import __version__
-from pdserve.cli import down, events, logs, restart, schema, status, up, validate
+from pdserve.cli import (
+    apply,
+    assign,
+    down,
+    events,
+    logs,
+    restart,
+    scale,
+    schema,
+    status,
+    token,
+    up,
+    validate,
+)
 from pdserve.errors import PdserveError, UsageError
 
 app = typer.Typer(
@@ -19,7 +32,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _verb in (up, validate, schema, status, logs, events, restart, down):
+for _verb in (
+    *(up, validate, schema, status, logs, events),
+    *(apply, scale, assign, restart, token, down),
+):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
 
 

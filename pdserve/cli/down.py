@@ -12,7 +12,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Finish the requests in flight, then stop a deployment."""
-    from pdserve.supervisor import remote
+    from pdserve.service import remote
     from pdserve.supervisor.store import Store
 
     try:

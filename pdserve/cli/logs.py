@@ -28,13 +28,12 @@ def run(
 
     from pdserve.cli.follow import lines
     from pdserve.engine.logs import plain
-    from pdserve.supervisor.store import Store, unknown_process
+    from pdserve.supervisor.store import Store, find_process
 
     store = Store.find(name)
-    files = {path.stem: path for path in sorted(store.logs.glob("*.log"))}
+    files = store.log_files()
     if worker is not None:
-        if worker not in files:
-            raise unknown_process(worker, list(files))
+        worker = find_process(worker, list(files))
         files = {worker: files[worker]}
     records = ({"id": id_, "line": plain(line)} for id_, line in lines(store, files, count, follow))
     if as_json and not follow:

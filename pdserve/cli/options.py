@@ -16,6 +16,20 @@ Name = Annotated[
 ]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it stops.")]
 Device = Annotated[str | None, typer.Option(metavar="cuda|cpu", help="Overrides the file.")]
+Env = Annotated[
+    list[str] | None, typer.Option(metavar="K=V", help="For every worker. May be repeated.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the steps, and change nothing.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Return once the change is accepted.")]
+HostFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", readable=False, help="Output of `doctor --json`, in place of this machine."
+    ),
+]
+Prefill = Annotated[int | None, typer.Option(min=0, metavar="N", help="Prefill workers.")]
+Decode = Annotated[int | None, typer.Option(min=0, metavar="N", help="Decode workers.")]
+Direct = Annotated[int | None, typer.Option(min=0, metavar="N", help="Undivided workers.")]
 Engine = Annotated[str | None, typer.Option(metavar="sglang|simulated", help="Overrides the file.")]
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdserve.supervisor.status import Download, Event, Status
+from pdserve.supervisor.status import Assignment, Change, Download, Event, Status
 
 _PAIRS_LISTED = 16
 
@@ -17,7 +17,8 @@ def _table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def _marked(status: Status) -> str:
-    return f"{status.model} (simulated)" if status.engine == "simulated" else status.model
+    names = ", ".join(model.name for model in status.models) or status.model or "no model"
+    return f"{names} (simulated)" if status.engine == "simulated" else names
 
 
 def status(status: Status) -> str:
@@ -47,9 +48,29 @@ def status(status: Status) -> str:
                 if few or p.ok is False
             ]
         )
+        evidence = dict.fromkeys(pair.evidence for pair in status.pairs if pair.evidence)
+        lines += [f"  evidence: {each}" for each in list(evidence)[:4]]
+    if status.changes:
+        lines += ["", *(f"under way: {each}" for each in status.changes)]
     if status.download:
         lines += ["", download(status.download)]
+    if status.admin_url:
+        lines += ["", f"admin API: {status.admin_url}/docs"]
     return "\n".join([*lines, "", status.error] if status.error else lines)
+
+
+def assignments(listed: Sequence[Assignment]) -> str:
+    rows = [
+        (a.node_id, a.model_name or "-", a.status, ",".join(map(str, a.gpu_ids)) or "-", a.detail)
+        for a in listed
+    ]
+    return "\n".join(_table([("NODE", "MODEL", "STATUS", "GPUS", ""), *rows]))
+
+
+def change(change: Change) -> str:
+    steps = [f"  {number}. {step}" for number, step in enumerate(change.steps, 1)]
+    warnings = [f"warning: {warning}" for warning in change.warnings]
+    return "\n".join([*(change.differences or ["no difference"]), *steps, *warnings])
 
 
 def download(progress: Download) -> str:
@@ -65,10 +86,11 @@ def ready(status: Status) -> str:
     """Completions, because every model has them, and chat needs a template."""
     body = {"model": status.model, "prompt": "The capital of France is", "max_tokens": 16}
     curl = ["curl", f"{status.router_url}/v1/completions", "-H", "Content-Type: application/json"]
-    return (
-        f"ready: {_marked(status)} at {status.router_url}\n"
-        f"  {shlex.join([*curl, '-d', json.dumps(body)])}"
-    )
+    example = shlex.join([*curl, "-d", json.dumps(body)])
+    if status.api_key_variable:
+        example += f' -H "Authorization: Bearer ${status.api_key_variable}"'
+    example = example if status.model else "pdserve assign MODEL"
+    return f"ready: {_marked(status)} at {status.router_url}\n  {example}"
 
 
 def dry_run(plan: Mapping[str, Any]) -> str:
@@ -77,9 +99,10 @@ def dry_run(plan: Mapping[str, Any]) -> str:
         lists = (("GPUs", process["gpu_ids"]), ("ports", process["ports"]))
         facts = "".join(f"; {name} {','.join(map(str, ids))}" for name, ids in lists if ids)
         lines.append(f"# {process['id']}{facts}")
+        if process.get("why"):
+            lines.append(f"# placed: {process['why']}")
         lines += [
-            f"# {flag} is unresolved: it becomes the fetched folder"
-            for flag in process["unresolved"]
+            f"# {flag} is unresolved: the model's files settle it" for flag in process["unresolved"]
         ]
         words = [f"-u {name}" for name in process["unset"]]
         words += [shlex.quote(f"{name}={value}") for name, value in process["env"].items()]

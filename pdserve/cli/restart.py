@@ -15,12 +15,12 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Drain and restart workers, and wait until they serve again."""
-    from pdserve.supervisor import remote
+    from pdserve.service import remote
     from pdserve.supervisor.store import Store
 
     if bool(workers) == everyone:
         raise UsageError("either name a worker or give --all\n  `pdserve status` lists them.")
-    status = remote.restart(Store.find(name), workers or [])
+    status = remote.client(Store.find(name)).restart(*workers or [])
     if as_json:
         print_json(status.model_dump(mode="json"))
     else:

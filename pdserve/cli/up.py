@@ -1,17 +1,16 @@
 import contextlib
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdserve.cli.options import Device, Engine, File, Json, print_json
+from pdserve.cli.options import Device, Engine, Env, File, HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
+    from pdserve.service.runner import Start
     from pdserve.supervisor.status import Status
     from pdserve.supervisor.store import Store
-    from pdserve.topology.model import SingleNodeTopology
 
 
 def run(
@@ -25,43 +24,46 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the processes, and start nothing.")
     ] = False,
-    env: Annotated[
-        list[str] | None, typer.Option(metavar="K=V", help="For every worker. May be repeated.")
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Forget what `scale` and `assign` changed last time.")
+    ] = False,
+    waive: Annotated[
+        list[str] | None, typer.Option(metavar="CODE", help="Start in spite of this finding.")
     ] = None,
+    host_file: HostFile = None,
+    env: Env = None,
     device: Device = None,
     engine: Engine = None,
     as_json: Json = False,
 ) -> None:
     """Start a deployment, prove that it works, and keep it so."""
-    from pdserve.host import gpus
+    from pdserve.cli import loading
+    from pdserve.service.runner import Start
     from pdserve.supervisor.store import Store, name_for
-    from pdserve.topology.loader import load
 
-    topology = load(
-        file,
-        device=device,
-        engine=engine,
-        env=_variables(env or []),
-        count_gpus=lambda: len(gpus.visible()),
+    topology = loading.read(
+        file, device=device, engine=engine, env=env or [], waive=waive or [], host=host_file
     )
+    if host_file and not dry_run and topology.engine != "simulated":
+        raise UsageError(
+            "real workers cannot run on a --host-file\n  Add --dry-run, or --engine simulated."
+        )
+    start = Start(topology, reset, host_file and host_file.absolute())
     store = Store(name_for(file) if name is None else name)
     if dry_run:
-        _dry_run(topology, as_json)
+        _dry_run(start, store, as_json)
     else:
-        _start(topology, store, detach, as_json)
+        _start(start, store, detach, as_json)
 
 
-def _variables(words: Sequence[str]) -> dict[str, str]:
-    if not all("=" in word for word in words):
-        raise UsageError("--env takes NAME=value\n  Exported variables reach the workers anyway.")
-    return dict(word.split("=", 1) for word in words)
-
-
-def _dry_run(topology: "SingleNodeTopology", as_json: bool) -> None:
+def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
     from pdserve.cli import render
+    from pdserve.service.restoring import restore
     from pdserve.supervisor.plan import Plan
 
-    with contextlib.closing(Plan(topology, dry_run=True)) as plan:
+    wish, notes = restore(start.topology, store, reset=start.reset)
+    with contextlib.closing(Plan(wish.topology, dry_run=True, host_file=start.host_file)) as plan:
+        plan.warnings[:0] = notes
         described = plan.describe()
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
@@ -71,20 +73,20 @@ def _dry_run(topology: "SingleNodeTopology", as_json: bool) -> None:
         print(render.dry_run(described))
 
 
-def _start(topology: "SingleNodeTopology", store: "Store", detach: bool, as_json: bool) -> None:
+def _start(start: "Start", store: "Store", detach: bool, as_json: bool) -> None:
     from pdserve.cli import render
     from pdserve.cli.progress import Progress
-    from pdserve.supervisor import detached
-    from pdserve.supervisor.runner import Runner, StoppedEarlyError
+    from pdserve.service import detached
+    from pdserve.service.runner import Runner, StoppedEarlyError
 
     def announce(status: "Status") -> None:
         progress.announce(status.model_dump_json(indent=2) if as_json else render.ready(status))
 
     with contextlib.closing(Progress()) as progress:
         if detach:
-            announce(detached.launch(topology, store, progress.hear))
+            announce(detached.launch(start, store, progress.hear))
             return
-        runner = Runner(topology, store, progress.hear, own_process=True)
+        runner = Runner(start, store, progress.hear, own_process=True)
         runner.stop_on_signals()
         runner.start()
         with contextlib.suppress(StoppedEarlyError):

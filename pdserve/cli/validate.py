@@ -14,14 +14,16 @@ def run(file: File, device: Device = None, engine: Engine = None, as_json: Json 
         if as_json:
             print_json({"ok": False, "problems": list(map(dataclasses.asdict, error.problems))})
         raise
+    names = [model.model_name for model in topology.models]
     if as_json:
         workers = [
             {"id": w.worker_id, "role": w.role, "gpu_ids": w.gpu_ids} for w in topology.workers
         ]
-        print_json({"ok": True, "problems": [], "model": topology.model_name, "workers": workers})
+        models = {"model": names[0] if names else "", "models": names}
+        print_json({"ok": True, "problems": [], **models, "workers": workers})
         return
-    used = sum(worker.tp_size for worker in topology.workers)
+    used = len({gpu for worker in topology.workers for gpu in worker.gpu_ids})
     unit = "GPUs" if topology.device == "cuda" else "CPU slots"
-    print(f"ok: {topology.model_name} on {used} of {topology.total_gpu_budget} {unit}")
+    print(f"ok: {', '.join(names) or 'no model'} on {used} of {topology.total_gpu_budget} {unit}")
     for worker in topology.workers:
         print(f"  {worker.worker_id:<11} {','.join(map(str, worker.gpu_ids))}")

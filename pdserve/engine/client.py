@@ -22,6 +22,10 @@ class Load:
     running: int
     queued: int  # requests that wait their turn behind others
     sending: int  # requests whose KV is on its way out
+    receiving: int = 0  # requests that have room for their KV, and wait for it
+    capacity: int = 0  # how many can run at once
+    kv_use: float = 0  # 0 to 1
+    prefill_seconds: float = 0  # spent so far
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class WorkerClient:
         def total(section: str, *keys: str) -> int:
             return sum((rank.get(section) or {}).get(key, 0) for rank in ranks for key in keys)
 
+        def mean(key: str) -> float:
+            return float(sum(rank.get(key) or 0 for rank in ranks) / max(1, len(ranks)))
+
         prefilled = sum(rank.get("total_prefill_uncached_tokens", 0) for rank in ranks)
         decoded = sum((rank.get("decode_moments") or [0])[0] for rank in ranks)
         return Load(
@@ -67,7 +74,30 @@ class WorkerClient:
             queued=total("queues", "waiting", "retracted")
             + total("disaggregation", "decode_prealloc_queue_reqs"),
             sending=total("disaggregation", "prefill_inflight_queue_reqs"),
+            receiving=total("disaggregation", "decode_transfer_queue_reqs"),
+            capacity=sum(rank.get("max_running_requests", 0) for rank in ranks),
+            kv_use=mean("token_usage"),
+            prefill_seconds=mean("total_prefill_busy_us") / 1e6,
         )
+
+    async def identity(self) -> tuple[str, str]:
+        """The name that it serves under, and where its weights came from."""
+        info = await self._get("/model_info")
+        return info["served_model_name"], info["model_path"]
+
+    async def decode_graph_gb(self) -> float:
+        """The GPU memory of a decode's CUDA graphs."""
+        states = (await self._get("/server_info")).get("internal_states") or [{}]
+        return float(states[0].get("decode_cuda_graph_memory_gb") or 0)
+
+    async def switch_role(self, role: str, graph_gb: float) -> bool:
+        """False while it still has requests. A decode-to-be needs room for its CUDA graphs."""
+        body = {"new_role": role, "decode_cuda_graph_memory_gb": graph_gb}
+        async with self.session.post(self.url + "/pd_role_switch", json=body) as response:
+            if not response.ok and "not idle" in await response.text(errors="replace"):
+                return False
+            await http.check(response)
+            return True
 
     async def generate(
         self,

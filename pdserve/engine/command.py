@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdserve.engine import devices
+from pdserve.engine import devices, numa, sharing, switching, transport
 from pdserve.engine.install import Backend
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
-from pdserve.topology.model import Role, SingleNodeTopology, WorkerSpec
+from pdserve.topology.model import AUTO, Role, SingleNodeTopology, WorkerSpec
 
 # DP attention takes the address it is given and the next six ports (sglang#30833).
 DP_ATTENTION_PORTS = 7
@@ -43,9 +43,13 @@ class Setting:
     """What the host adds to a topology."""
 
     executable: str
-    backend: Backend
     gpus: tuple[str, ...]  # how CUDA names each GPU id
+    numa_nodes: tuple[int | None, ...]  # of each GPU
+    lost: frozenset[int]
+    sharers: int  # workers to a GPU
     cpus: tuple[int, ...]
+    threads: int  # for each rank on the CPU
+    has_numactl: bool
     inherited: Mapping[str, str] = field(repr=False)
 
 
@@ -62,27 +66,37 @@ class WorkerPorts:
         return (self.http, *([self.bootstrap] if self.bootstrap else []), self.nccl, *block)
 
 
-def worker_process(
-    topology: SingleNodeTopology,
-    worker: WorkerSpec,
-    ports: WorkerPorts,
-    setting: Setting,
-    model_folder: str | None,
-) -> ProcessSpec:
-    """`model_folder` is None until a hub model has been fetched."""
+@dataclass(frozen=True)
+class Launch:
+    """One worker of a model, with all that has been settled for it."""
+
+    model: SingleNodeTopology
+    worker: WorkerSpec
+    ports: WorkerPorts
+    backend: Backend
+    folder: str | None = None  # both wait for a hub model's files
+    ep: int | None = None
+
+
+def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
+    topology, worker, ports = launch.model, launch.worker, launch.ports
     simulated = topology.engine == "simulated"
     extra = topology.args_for(worker.role)
-    selection = devices.select(worker.gpu_ids, len(setting.gpus))
+    hidden = setting.lost | devices.hidden_by_mig(worker.gpu_ids, setting.gpus)
+    selection = devices.select(worker.gpu_ids, len(setting.gpus), hidden)
     on_cuda = topology.device == "cuda"
+    switches = can_switch(launch, setting)
 
     flags: dict[str, list[str]] = {
-        "--model-path": [model_folder or topology.model_path],
+        "--model-path": [launch.folder or topology.model_path],
         "--served-model-name": [topology.model_name],
         "--host": [worker.host],
         "--port": [str(ports.http)],
         "--nccl-port": [str(ports.nccl)],  # a random one can be lost in a race (sglang#37215)
         "--tp-size": [str(worker.tp_size)],
     }
+    if launch.ep not in (None, 1):
+        flags["--ep-size"] = [str(launch.ep)]
     if on_cuda:
         flags["--base-gpu-id"] = [str(selection.base)]
         if selection.step != 1:
@@ -95,12 +109,15 @@ def worker_process(
         flags["--trust-remote-code"] = []
     if worker.role is not Role.DIRECT:
         order = selection.order if on_cuda else worker.gpu_ids
-        flags |= _transfer_flags(topology, worker.role, ports, setting.backend, order)
-    for flag, values in _default_flags(topology, worker.role).items():
+        flags |= _transfer_flags(launch, switches, order)
+    defaults = _default_flags(topology, decodes=switches or worker.role is Role.DECODE)
+    if on_cuda and setting.numa_nodes:
+        defaults |= numa.numa_flags([setting.numa_nodes[gpu] for gpu in selection.order])
+    for flag, values in defaults.items():
         if reserved.value_of(extra, flag) is None:
             flags[flag] = values
 
-    env = _default_env(topology, worker, setting) | topology.env_for(worker.role)
+    env = _default_env(launch, setting) | topology.env_for(worker.role)
     env |= no_proxy(worker.host, {**setting.inherited, **env})
     if on_cuda and not simulated:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(setting.gpus[gpu] for gpu in selection.order)
@@ -112,81 +129,104 @@ def worker_process(
     program = (
         python_module("pdserve.child.simulated") if simulated else (setting.executable, "serve")
     )
+    waiting = {"--model-path": launch.folder, "--ep-size": launch.ep}
     words = (word for flag, values in flags.items() for word in (flag, *values))
     return ProcessSpec(
         id=worker.worker_id,
         role=str(worker.role),
-        argv=(*program, *words, *extra),
+        argv=(*program, *words, *extra, *_memory_share(topology, worker.role, setting.sharers)),
         env=env,
         unset=reserved.NOT_RDMA_VARIABLES if forced else (),
         ports=ports.all(),
         gpu_ids=worker.gpu_ids,
-        unresolved=() if model_folder else ("--model-path",),
+        unresolved=tuple(flag for flag, value in waiting.items() if value is None),
+    )
+
+
+def can_switch(launch: Launch, setting: Setting) -> bool:
+    """In place. A worker's arguments cannot change, so both sides must have the same."""
+    model, sides = launch.model, (Role.PREFILL, Role.DECODE)
+    ours, theirs = ((model.args_for(r), model.env_for(r), model.ep_for(r)) for r in sides)
+    return (
+        model.role_switch
+        and launch.worker.role in sides
+        and ours == theirs
+        and switching.is_possible(
+            launch.backend, ours[0], {**setting.inherited, **ours[1]}, launch.ep or 1
+        )
     )
 
 
 def _tcp_only(topology: SingleNodeTopology, backend: Backend) -> bool:
-    return backend == "mooncake" and topology.device == "cpu" and not topology.ib_device
+    no_nic = topology.ib_device in (None, AUTO) and not topology.force_rdma
+    return backend == "mooncake" and topology.device == "cpu" and no_nic
 
 
-def transport(topology: SingleNodeTopology, backend: Backend) -> str:
-    """What the KV cache travels over, where the launch leaves the backend no choice."""
-    if topology.engine == "simulated":
-        return "simulated"
-    if topology.force_rdma:
-        return "rdma"
-    return "tcp" if _tcp_only(topology, backend) else "unknown"
+def _memory_share(topology: SingleNodeTopology, role: Role, sharers: int) -> list[str]:
+    """A fraction in the shared `args` is for all together. One in a role's is taken as it is."""
+    flag = "--mem-fraction-static"
+    own = topology.args_for(role)[len(topology.extra_server_args) :]
+    if sharers == 1 or topology.device != "cuda" or reserved.value_of(own, flag) is not None:
+        return []
+    try:
+        total = reserved.value_of(topology.extra_server_args, flag)
+        return [
+            flag,
+            str(sharing.memory_fraction(sharers, None if total is None else float(total))),
+        ]
+    except ValueError:  # preflight and SGLang refuse the user's value
+        return []
 
 
-def _transfer_flags(
-    topology: SingleNodeTopology,
-    role: Role,
-    ports: WorkerPorts,
-    backend: Backend,
-    order: tuple[int, ...],
-) -> dict[str, list[str]]:
+def _transfer_flags(launch: Launch, switches: bool, order: tuple[int, ...]) -> dict[str, list[str]]:
+    topology, role, backend = launch.model, launch.worker.role, launch.backend
     name: str = "mooncake_tcp" if _tcp_only(topology, backend) else backend
     flags = {"--disaggregation-mode": [str(role)], "--disaggregation-transfer-backend": [name]}
-    if ports.bootstrap:
-        flags["--disaggregation-bootstrap-port"] = [str(ports.bootstrap)]
-    if topology.ib_device:
+    if switches or role is Role.PREFILL:
+        flags["--disaggregation-bootstrap-port"] = [str(launch.ports.bootstrap)]
+    if switches:
+        flags["--enable-pd-role-switch"] = []
+    if topology.ib_device and topology.ib_device != AUTO:  # left only if there is no device
         flags["--disaggregation-ib-device"] = [devices.ib_device_for(topology.ib_device, order)]
     return flags
 
 
-def _default_flags(topology: SingleNodeTopology, role: Role) -> dict[str, list[str]]:
+def _default_flags(topology: SingleNodeTopology, *, decodes: bool) -> dict[str, list[str]]:
     """Flags that the user's own arguments replace."""
     flags = {"--uvicorn-access-log-exclude-prefixes": ["/health", "/v1/loads"]}
     if topology.device == "cpu" and topology.engine == "sglang":
         flags |= _CPU_FLAGS
-        if role is Role.DECODE:
+        if decodes:
             flags["--disaggregation-decode-retraction-backup"] = ["cpu_tensor"]
     return flags
 
 
-def _default_env(
-    topology: SingleNodeTopology, worker: WorkerSpec, setting: Setting
-) -> dict[str, str]:
+def _default_env(launch: Launch, setting: Setting) -> dict[str, str]:
     """The same for every role, so that all can share a fork server. The file's `env` wins."""
-    env = {**_ENV, "SGLANG_HOST_IP": worker.host}
-    if topology.prefill_workers and setting.backend == "mooncake":
+    topology = launch.model
+    env = {**_ENV, "SGLANG_HOST_IP": launch.worker.host}
+    if launch.backend == "mooncake":
         env |= {k: v for k, v in _MOONCAKE_ENV.items() if k not in setting.inherited}
     if topology.engine == "simulated":
         return env
     # Torch's process groups otherwise listen on the address of the host's name.
-    polite = {"GLOO_SOCKET_IFNAME": "lo"}
+    polite = {"GLOO_SOCKET_IFNAME": "lo"} | transport.log_env(launch.backend)
     if topology.spare:
         polite["SGLANG_NUMA_BIND_V2"] = "0"  # bind from within, not by a new process under numactl
     if topology.device == "cpu":
         env["SGLANG_PLATFORM"] = "pdserve_cpu"
         env["CUDA_VISIBLE_DEVICES"] = ""  # on a GPU host, nothing may start CUDA before a fork
-        ranks = sum(worker.tp_size for worker in topology.workers)
-        polite["OMP_NUM_THREADS"] = str(max(1, len(setting.cpus) // ranks))
+        polite["OMP_NUM_THREADS"] = str(setting.threads)
         # SGLang refuses more ranks than NUMA nodes unless each is given its cores.
         widest = max(worker.tp_size for worker in topology.workers)
         if widest > 1:
             shares = (setting.cpus[rank % len(setting.cpus) :: widest] for rank in range(widest))
             polite["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, s)) for s in shares)
-    elif "CUDA_VISIBLE_DEVICES" not in setting.inherited:
-        polite["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that GPU ids are those of nvidia-smi
+    else:
+        if "CUDA_VISIBLE_DEVICES" not in setting.inherited:
+            polite["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that GPU ids are those of nvidia-smi
+        if numa.numa_flags(setting.numa_nodes):
+            polite |= numa.numa_env(has_numactl=setting.has_numactl)
+        if setting.sharers > 1:
+            polite |= sharing.SHARED_ENV
     return env | {name: value for name, value in polite.items() if name not in setting.inherited}

@@ -1,7 +1,7 @@
 """Points a worker at its GPUs."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
@@ -14,15 +14,22 @@ class Selection:
     step: int
 
 
-def select(gpu_ids: Sequence[int], visible: int) -> Selection:
+def select(gpu_ids: Sequence[int], visible: int, hidden: Collection[int] = ()) -> Selection:
     """Every worker sees every GPU, as in SGLang's own PD tests: a mask of its own GPUs alone can
     hide its peers from CUDA IPC. Ids that are not evenly spaced move to the front of the mask.
     """
     step = gpu_ids[1] - gpu_ids[0] if len(gpu_ids) > 1 else 1
-    if step > 0 and list(gpu_ids) == [gpu_ids[0] + rank * step for rank in range(len(gpu_ids))]:
+    even = step > 0 and list(gpu_ids) == [gpu_ids[0] + rank * step for rank in range(len(gpu_ids))]
+    if even and not hidden:
         return Selection(tuple(range(visible)), gpu_ids[0], step)
-    others = (gpu for gpu in range(visible) if gpu not in gpu_ids)
+    others = (gpu for gpu in range(visible) if gpu not in gpu_ids and gpu not in hidden)
     return Selection((*gpu_ids, *others), 0, 1)
+
+
+def hidden_by_mig(gpu_ids: Sequence[int], names: Sequence[str]) -> set[int]:
+    """A process that sees a MIG instance may see nothing else, so those stay out of other masks."""
+    instances = {gpu for gpu, name in enumerate(names) if name.startswith("MIG-")}
+    return set(range(len(names)) if instances.intersection(gpu_ids) else instances) - set(gpu_ids)
 
 
 def ib_device_for(ib_device: str, order: Sequence[int]) -> str:

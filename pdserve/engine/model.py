@@ -1,11 +1,15 @@
 """Where a model's files are, and the child that fetches them."""
 
+import functools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from pdserve.engine.command import Launch
 from pdserve.errors import UsageError
 from pdserve.host.spec import ProcessSpec, python_module
+from pdserve.topology import reserved
 from pdserve.topology.model import SingleNodeTopology
 
 
@@ -34,6 +38,23 @@ def require(topology: SingleNodeTopology, folder: str) -> None:
             ) from None
 
 
+def settle(launch: Launch, folder: str | None) -> Launch:
+    """Fills in what the model's files decide, as far as they are here."""
+    model, worker = launch.model, launch.worker
+    ep = model.ep_for(worker.role)
+    in_args = reserved.value_of(model.args_for(worker.role), *reserved.EP_FLAGS) is not None
+    if ep == "auto" and (worker.tp_size == 1 or in_args or model.engine == "simulated"):
+        ep = 1
+    if ep == "auto" and folder:
+        ep = _auto_ep(folder, worker.tp_size)
+    return replace(launch, folder=folder, ep=None if ep == "auto" else ep)
+
+
+def _auto_ep(folder: str, tp: int) -> int:
+    return 1
+
+
+@functools.lru_cache
 def vocabulary_size(folder: str) -> int | None:
     try:
         config = json.loads((Path(folder) / "config.json").read_bytes())
@@ -45,7 +66,7 @@ def vocabulary_size(folder: str) -> int | None:
 def fetch_process(topology: SingleNodeTopology) -> ProcessSpec:
     revision = [topology.revision] if topology.revision else []
     argv = python_module("pdserve.child.fetch", topology.model_path, *revision)
-    return ProcessSpec("model", "fetch", argv, dict(topology.env))
+    return ProcessSpec(f"{topology.workers[0].prefix}model", "fetch", argv, dict(topology.env))
 
 
 def fetch_progress(line: str) -> tuple[int, int] | None:

@@ -1,5 +1,6 @@
 """Atomic writes, and reading logs that grow and rotate."""
 
+import collections
 import contextlib
 import os
 from pathlib import Path
@@ -24,6 +25,13 @@ def write_atomically(path: Path, text: str) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    reader, lines = LogReader(path, count), collections.deque[str](maxlen=count)
+    for _ in range(16):  # a flooded log never catches up
+        lines += reader.read()
+    return list(lines)
 
 
 class LogReader:

@@ -21,6 +21,10 @@ def _bind_error(host: str, port: int) -> OSError | None:
     return None
 
 
+def is_free(host: str, port: int) -> bool:
+    return _bind_error(host, port) is None
+
+
 def _holder(port: int) -> str:
     with contextlib.suppress(psutil.Error):
         for connection in psutil.net_connections("tcp"):

@@ -38,6 +38,7 @@ class RouterClient:
     session: aiohttp.ClientSession
     url: str
     key: str = field(repr=False)
+    api_key: str | None = field(default=None, repr=False)  # for inference
 
     async def _manage(self, method: str, path: str = "", body: object = None) -> Any:
         headers = {"Authorization": f"Bearer {self.key}"}
@@ -73,6 +74,8 @@ class RouterClient:
     async def complete(self, model: str, prompt: str, count: int) -> int:
         """Send a request as a client would. Returns how many tokens came back."""
         body = {"model": model, "prompt": prompt, "max_tokens": count, "ignore_eos": True}
-        async with self.session.post(self.url + "/v1/completions", json=body) as response:
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else None
+        url = self.url + "/v1/completions"
+        async with self.session.post(url, json=body, headers=headers) as response:
             await http.check(response)
             return int((await response.json())["usage"]["completion_tokens"])

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
-from pdserve.topology.model import LOOPBACK, SingleNodeTopology
+from pdserve.topology.layout import worker_host
+from pdserve.topology.model import LOOPBACK, RouterImplementation, Topology
 
 ROUTER = "router"
 METRICS_PORT = 29000
@@ -24,8 +25,10 @@ _DEFAULTS = {
 
 
 def router_process(
-    topology: SingleNodeTopology,
+    topology: Topology,
     *,
+    implementation: RouterImplementation,
+    split: bool,
     host: str,
     port: int,
     metrics_port: int,
@@ -36,14 +39,16 @@ def router_process(
     args = ["--host", f"[{host}]" if ":" in host else host, "--port", str(port)]
     args += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
     args += ["--shutdown-grace-period-secs", str(math.ceil(topology.timeouts.drain))]
-    env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(topology.workers[0].host, inherited)}
-    if topology.router_implementation == "smg":
+    env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(worker_host(topology.router_host), inherited)}
+    if topology.api_key_variable:
+        env["PDSERVE_ROUTER_API_KEY"] = inherited.get(topology.api_key_variable, "")
+    if implementation == "smg":
         args += ["--enable-igw", "--disable-tokenizer-autoload"]
-    elif topology.prefill_workers:
+    elif split:
         args += ["--pd-disaggregation"]
     for flag, values in _DEFAULTS.items():
         if reserved.value_of(topology.router_args, flag) is None:
             args += [flag, *values]
-    module = _MODULES[topology.router_implementation]
+    module = _MODULES[implementation]
     argv = python_module("pdserve.child.router", module, *args, *topology.router_args)
     return ProcessSpec(ROUTER, ROUTER, argv, env, ports=(port, metrics_port))

@@ -32,6 +32,9 @@ def judge(observed: Observed, now: float) -> Blame | None:
 def _judge_pair(observed: Observed, path: Path, now: float) -> Blame | None:
     proof = observed.proofs[path]
     pair = [observed.units[id_] for id_ in path]
+    # What was serving before a change is not restarted for a newcomer's sake.
+    if newcomers := [unit for unit in pair if unit.trial]:
+        return Blame(newcomers[-1].id, describe(path, proof))
     if any(_awaits_peer(observed, unit) for unit in pair):
         return None
     cleared = {unit.id for unit in pair if _works_with_another(observed, unit, proof.failed_at)}

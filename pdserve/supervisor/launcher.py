@@ -56,6 +56,9 @@ class _Preloader:
             self.trouble = TroubleError(f"could not start: {spec.id} {cause}", output)
             self._loaded.set()
 
+    def dismiss(self) -> None:
+        self._task.cancel()
+
     async def loaded(self) -> None:
         await self._loaded.wait()
         if self.trouble:
@@ -79,7 +82,7 @@ class Launcher:
         self._store = store
         self._tasks = tasks
         self._forks = plan.topology.launcher == "fork"
-        self._specs = plan.preloaders()
+        self._specs: dict[str, ProcessSpec] = {}
         self._running: dict[str, _Preloader] = {}
 
     @property
@@ -90,6 +93,10 @@ class Launcher:
         """A fork server starts first of all, while the model is still being fetched. A spare
         starts only while all is ready, so that its imports slow no worker's.
         """
+        self._specs = self._plan.preloaders()
+        if serving:
+            for id_ in self._running.keys() - {spec.id for spec in self._specs.values()}:
+                self._running.pop(id_).dismiss()
         if serving != self._forks:
             for spec in self._specs.values():
                 self._preloader(spec)

@@ -10,11 +10,15 @@ RETRY_AFTER = 0.5
 
 def observe(observed: Observed, event: m.Event, now: float) -> None:
     match event:
-        case m.Fetched(error):
-            observed.fetched, observed.fetch_error = error is None, error
-        case m.Probed() if event.epoch == observed.proofs[event.path].epoch:
-            _probed(observed, event, now)
-        case m.OfLife(id_, life) if life == observed.units[id_].life:
+        case m.Fetched(_, error) if error and not observed.served:
+            observed.fetch_error = observed.fetch_error or error
+        case m.Fetched(ids, error):
+            for unit in (u for u in observed.workers if u.id in ids and u.state is State.PENDING):
+                unit.fetched, unit.fault = not error, Fault(error, now) if error else None
+        case m.Probed(path, epoch) if path in observed.proofs:
+            if epoch == observed.proofs[path].epoch:
+                _probed(observed, event, now)
+        case m.OfLife(id_, life) if id_ in observed.units and life == observed.units[id_].life:
             _of_life(observed, observed.units[id_], event, now)
 
 
@@ -99,6 +103,17 @@ def record(observed: Observed, action: m.Action, now: float) -> None:
             observed.proofs[path].probing, observed.proofs[path].due = True, None
         case m.Route(workers):
             observed.route = workers
+        case m.Enlist(id_, role, model, pool, gpus, trial, heir_of):
+            unit = Unit(id_, role, model, pool, gpus, bool(heir_of), trial=trial, heir_of=heir_of)
+            observed.add(unit)
+        case m.Retire(id_, cause):
+            observed.units[id_].leaving = cause
+        case m.Forget(id_):
+            observed.remove(id_)
+            for unit in observed.workers:
+                unit.heir_of = None if unit.heir_of == id_ else unit.heir_of
+        case m.Widen():
+            observed.only = None
         case m.Abort():
             observed.aborted = action
         case m.Declare(state, cause, final):
@@ -110,8 +125,10 @@ def record(observed: Observed, action: m.Action, now: float) -> None:
 
 def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float) -> None:
     _move(observed, unit, State.STARTING, cause, now)
-    new = Unit(unit.id, unit.role, unit.state, cause, now, life=unit.life + 1, alive=True)
-    new.started_at = now
+    new = Unit(unit.id, unit.role, unit.model, unit.pool, unit.shared_gpus)
+    new.fetched, new.served, new.trial = True, unit.served, unit.trial
+    new.state, new.cause, new.since = unit.state, cause, now
+    new.life, new.alive, new.started_at = unit.life + 1, True, now
     if not afresh:
         new.failures, new.blamed = unit.failures, unit.blamed
         new.peer_restarted = unit.peer_restarted
@@ -124,6 +141,7 @@ def _move(observed: Observed, unit: Unit, state: State, cause: str, now: float) 
         unit.longest_ready = max(unit.longest_ready, now - unit.since)
     if state is State.READY:
         unit.blamed, unit.peer_restarted = False, None
+        unit.served, unit.trial = True, False
     if state in (State.DRAINING, State.STOPPING):
         _forget_proofs(observed, unit)
     unit.state, unit.cause, unit.since = state, cause, now

@@ -2,7 +2,7 @@
 
 import random
 
-from pdserve.supervisor.messages import Action, Blame, Kill, Move, Start, Terminate
+from pdserve.supervisor.messages import Action, Blame, Forget, Kill, Move, Start, Terminate
 from pdserve.supervisor.state import Desired, Observed, Stop, Unit
 from pdserve.supervisor.states import State
 
@@ -23,20 +23,26 @@ def backoff(failures: int, seed: str) -> float:
 def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
     """The next step of a process in a deployment that should be serving."""
     replace = unit.life <= desired.replace.get(unit.id, -1)
-    fault = unit.fault
+    fault, asked = unit.fault, unit.leaving or (_REQUESTED if replace else "")
     match unit.state:
-        case State.PENDING if observed.fetched or unit.role is None:
+        case State.STOPPED:
+            return Forget(unit.id)
+        case State.PENDING | State.BACKOFF | State.FAILED if unit.leaving:
+            return Move(unit.id, State.STOPPED, unit.leaving)
+        case State.PENDING if fault:
+            return Move(unit.id, State.FAILED, fault.cause)
+        case State.PENDING if unit.fetched and unit.heir_of is None:
             return Start(unit.id)
         case State.STARTING | State.PROVING | State.READY | State.DRAINING if (
             fault and not fault.drain
         ):
             return Kill(unit.id, fault.cause)
-        case State.STARTING if replace:
-            return Kill(unit.id, _REQUESTED)
+        case State.STARTING if asked:
+            return Kill(unit.id, asked)
         case State.STARTING if unit.healthy:
             return Move(unit.id, State.PROVING)
-        case State.PROVING | State.READY if fault or replace:
-            return Move(unit.id, State.DRAINING, fault.cause if fault else _REQUESTED)
+        case State.PROVING | State.READY if fault or asked:
+            return Move(unit.id, State.DRAINING, fault.cause if fault else asked)
         case State.PROVING | State.READY if unit.silent_since is not None:
             # Its first requests may well set off a long compile.
             warm = unit.longest_ready >= desired.health.stable
@@ -46,7 +52,9 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
         case State.DRAINING if (
             not unit.routed and now >= max(unit.since, unit.unrouted_at) + SETTLE
         ):
-            return Terminate(unit.id, now + desired.timeouts.drain, unit.cause)
+            heirs = (other.heir_of == unit.id and not other.leaving for other in observed.workers)
+            hand_over = unit.role is None or (not fault and any(heirs))
+            return Terminate(unit.id, now + desired.timeouts.drain, unit.cause, hand_over)
         case State.STOPPING if unit.alive:
             return _enforce(unit, now)
         case State.STOPPING if not unit.routed:
@@ -56,6 +64,19 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
         case State.BACKOFF if now >= (unit.until or 0):
             return Start(unit.id, f"restart {unit.failures} of {desired.health.max_restarts}")
     return None
+
+
+def in_turn(observed: Observed, actions: list[Action]) -> list[Action]:
+    """Workers on one GPU start one after another: each sizes its KV cache by what is free."""
+    starting = (unit for unit in observed.workers if unit.state is State.STARTING)
+    taken = {gpu for unit in starting for gpu in unit.shared_gpus}
+    allowed = []
+    for action in actions:
+        gpus = observed.units[action.id].shared_gpus if isinstance(action, Start) else frozenset()
+        if taken.isdisjoint(gpus):
+            taken |= gpus
+            allowed.append(action)
+    return allowed
 
 
 def _enforce(unit: Unit, now: float) -> Kill | None:
@@ -71,6 +92,10 @@ def last_cause(unit: Unit) -> str:
 
 
 def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
+    if unit.leaving:
+        return Move(unit.id, State.STOPPED)
+    if unit.trial and unit.fault:
+        return Move(unit.id, State.FAILED, last_cause(unit))
     if replace or not (unit.fault and unit.fault.counted):
         return Start(unit.id, unit.cause, afresh=replace)
     proved_itself = unit.longest_ready >= desired.health.stable

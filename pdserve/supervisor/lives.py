@@ -11,7 +11,7 @@ import aiohttp
 
 from pdserve.engine import footprint, logs
 from pdserve.engine.client import WorkerClient
-from pdserve.host import http, tree
+from pdserve.host import http, ports, tree
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child, Exit
 from pdserve.router.client import RouterClient
@@ -21,9 +21,11 @@ from pdserve.supervisor.launcher import Launcher
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.progress import insist_on_progress
 from pdserve.supervisor.pulse import Pulse
+from pdserve.supervisor.role_switch import switch_role
 from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError, first_of
+from pdserve.supervisor.transports import Transports, Witness
 
 T = TypeVar("T")
 
@@ -36,27 +38,41 @@ class Context:
     store: Store
     launcher: Launcher
     roster: Roster
+    transports: Transports
     session: aiohttp.ClientSession
     post: Callable[[m.Event], None]
     warn: Callable[[str], None]
     changed: Callable[[], None]
+    see_out: Callable[[Child, float], None]
     pulses: dict[str, Pulse] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Bequest:
+    """A running process that one worker leaves to another."""
+
+    child: Child
+    litter: list[Path]
+    witness: Witness | None
+
+
 class Life:
-    def __init__(self, context: Context, id_: str, number: int) -> None:
+    def __init__(self, context: Context, id_: str, number: int, heritage: Bequest | None) -> None:
         self.phase = ""
-        self.child: Child | None = None
+        self.child = heritage.child if heritage else None
+        self.bequest: Bequest | None = None
         self._context = context
         self._plan = context.plan
         self._id = id_
         self._of = (id_, number)
-        self._up = False
-        self._litter: list[Path] = []
+        self._heritage = heritage
+        self._up = self._hand_over = False
+        self._litter = heritage.litter if heritage else []
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
 
-    def terminate(self) -> None:
+    def terminate(self, *, hand_over: bool) -> None:
+        self._hand_over = hand_over
         self._ending.set()
 
     def kill(self) -> None:
@@ -93,21 +109,65 @@ class Life:
 
     async def _run(self) -> None:
         context = self._context
-        await first_of(context.launcher.prepare(self._id, self._enter), self._until_ending())
+        log = LogReader(context.store.log(self._id))
+        if self.child:
+            await first_of(self._change_sides(self.child), self._until_ending())
+        if not self.child:
+            await first_of(context.launcher.prepare(self._id, self._enter), self._until_ending())
         if self._ending.is_set():
             return
-        if self._of[1] > 1:
-            self._plan.renew_bootstrap_port(self._id)
-        log = LogReader(context.store.log(self._id))
-        child = self.child = await context.launcher.spawn(self._plan.process(self._id))
-        context.post(m.Spawned(*self._of, child.pid))
-        self._enter("" if self._id == ROUTER else "launching")
+        child = self.child = self.child or await self._spawn()
         watch = self._watch_router if self._id == ROUTER else self._watch_worker
         end: Exit | None = await first_of(child.exited(), self._until_ending(), watch(child, log))
         if not self._ending.is_set():
             raise TroubleError(str(end))
+        if self._hand_over and self._id != ROUTER:
+            witness = context.transports.witnesses.get(self._id)
+            self.child, self.bequest = None, Bequest(child, self._litter, witness)
+            return
         child.terminate()
-        await first_of(child.exited(), self._killing.wait())
+        await first_of(child.exited(), self._killing.wait(), self._make_way(child))
+
+    async def _spawn(self) -> Child:
+        context = self._context
+        if self._of[1] > 1 or self._heritage:
+            self._plan.renew(self._id)
+        context.transports.begin(self._id)
+        child = await context.launcher.spawn(self._plan.process(self._id))
+        context.post(m.Spawned(*self._of, child.pid))
+        self._enter("" if self._id == ROUTER else "launching")
+        return child
+
+    async def _make_way(self, router: Child) -> None:
+        """A router lets go of its port at once, and finishes its requests beside the next one."""
+        if not self._hand_over:
+            await self._killing.wait()
+            return
+        while not ports.is_free(*self._plan.router_address):
+            await asyncio.sleep(0.005)
+        with contextlib.suppress(TimeoutError):  # if it is idle, the metrics port comes free too
+            await asyncio.wait_for(router.exited(), 0.05)
+        self.child = None
+        self._context.see_out(router, self._plan.topology.timeouts.drain)
+
+    async def _change_sides(self, child: Child) -> None:
+        """Leaves no child if that fails, so that one is started instead."""
+        context, store = self._context, self._context.store
+        assert self._heritage
+        child.log_to(store.log(self._id), self._plan.process(self._id).secrets())
+        context.transports.begin(self._id, self._heritage.witness)
+        context.post(m.Spawned(*self._of, child.pid))
+        self._enter("changing sides")
+        log, timeouts = LogReader(store.log(self._id)), self._plan.topology.timeouts
+        try:
+            await first_of(
+                switch_role(self._plan, context.session, self._id, list(context.pulses)),
+                insist_on_progress(child.pid, log, timeouts, self._read),
+            )
+        except TroubleError as error:
+            context.warn(f"{self._id} is started afresh, as the switch in place failed: {error}")
+            await self._clear_away(child)
+            self.child = None
 
     async def _until_ending(self) -> None:
         await self._ending.wait()
@@ -119,8 +179,6 @@ class Life:
     def _read(self, line: str) -> None:
         if phase := logs.phase(line):
             self._enter(phase)
-        elif logs.fell_back_to_tcp(line) and self._plan.transport == "unknown":
-            self._context.warn(f"{self._id} found no RDMA device, so Mooncake falls back to TCP")
 
     async def _come_up(self, child: Child, log: LogReader, ask: Callable[[], Awaitable[T]]) -> T:
         async def poll() -> T:
@@ -139,11 +197,11 @@ class Life:
         context = self._context
         client = WorkerClient(context.session, self._plan.url(self._id))
 
-        async def ask() -> dict[str, str]:
+        async def ask() -> tuple[dict[str, str], tuple[str, str]]:
             await client.check_health()
-            return await client.kv_layout()
+            return await client.kv_layout(), await client.identity()
 
-        layout = await self._come_up(child, log, ask)
+        layout, (_, weights) = await self._come_up(child, log, ask)
         titles = tree.titles(child.pid)
         vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
         watched = [*child.known, *vital]
@@ -161,7 +219,16 @@ class Life:
         def report(silent: bool) -> None:
             context.post(m.Silent(*self._of, silent))
 
-        await first_of(inner_exit(), pulse.watch(watched, report))
+        await first_of(inner_exit(), pulse.watch(watched, report), self._audit(client, weights))
+
+    async def _audit(self, client: WorkerClient, weights: str) -> NoReturn:
+        """Anyone on the host can make a worker load other weights."""
+        right = (self._plan.workers[self._id].recipe.model, weights)
+        while True:
+            await asyncio.sleep(self._plan.topology.health.reconcile)
+            with contextlib.suppress(*http.FAILURES):
+                if (found := await asyncio.wait_for(client.identity(), 10)) != right:
+                    raise TroubleError(f"serves the wrong model: {found[0]} from {found[1]}")
 
     async def _watch_router(self, child: Child, log: LogReader) -> NoReturn:
         context = self._context

@@ -1,62 +1,81 @@
 """The one owner of state: takes events and commands from a queue, and carries out decisions."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 import aiohttp
 
-from pdserve.engine import model
 from pdserve.host.tree import Identity
 from pdserve.supervisor import ledger, report
 from pdserve.supervisor import messages as m
-from pdserve.supervisor.fetching import fetch
+from pdserve.supervisor.balancer import Balancer
+from pdserve.supervisor.changes import Changes, Request
+from pdserve.supervisor.crew import Crew
 from pdserve.supervisor.launcher import Launcher
-from pdserve.supervisor.lives import Context, Life
+from pdserve.supervisor.lives import Context
 from pdserve.supervisor.patrol import Patrol
 from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.preparing import Preparer
 from pdserve.supervisor.probes import Prober
 from pdserve.supervisor.publisher import Listener, Publisher
 from pdserve.supervisor.reconcile import reconcile
 from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.state import Desired, Observed, Stop, Transition
 from pdserve.supervisor.states import DeploymentState
-from pdserve.supervisor.status import Download, Status
+from pdserve.supervisor.status import Status
 from pdserve.supervisor.store import Store
-from pdserve.supervisor.tasks import Background, TroubleError
+from pdserve.supervisor.tasks import Background
+from pdserve.supervisor.transports import Transports
+from pdserve.topology.assignments import Wish
 
 _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
 
 
 class Loop:
     def __init__(
-        self, plan: Plan, store: Store, session: aiohttp.ClientSession, listener: Listener
+        self,
+        wish: Wish,
+        plan: Plan,
+        store: Store,
+        session: aiohttp.ClientSession,
+        listener: Listener,
     ) -> None:
-        topology = plan.topology
-        self.observed = Observed.of((w.worker_id, w.role) for w in topology.workers)
-        self._desired = Desired(topology.timeouts, topology.health)
-        self._plan = plan
-        self._store = store
+        self.plan, self.store = plan, store
+        self.admin_url: str | None = None
+        self.observed = Observed(only=plan.only)
+        self._desired = Desired()
+        self.changes = Changes(wish, plan, self._desired, self.observed, self._remember)
         self._queue: asyncio.Queue[m.Event | Callable[[], object] | BaseException] = asyncio.Queue()
         post = self._queue.put_nowait
         self._tasks = Background(crashed=post)
-        self._publisher = Publisher(store, self.status, self._processes, listener)
-        self._lives: dict[str, Life] = {}
-        self._download: Download | None = None
+        self.publisher = Publisher(store, self.status, self._processes, listener)
+        self.warn = self.publisher.warn
+        self._crew = Crew(self._tasks)
+        self._newcomers: list[str] = []
+        self._has_served = False
         self._launcher = Launcher(plan, store, self._tasks)
-        self.warn = self._publisher.warn
+        self._preparer = Preparer(plan, store, self._tasks, self.publisher, post)
+        self._transports = Transports(plan, store)
         self._context = Context(
             plan,
             store,
             self._launcher,
             Roster(plan),
+            self._transports,
             session,
             post,
             self.warn,
-            self._publisher.changed,
+            self.publisher.changed,
+            self._crew.see_out,
         )
-        self._prober = Prober(plan, session, self._context.pulses, self.warn)
-        self._patrol = Patrol(self.observed, self._prober, self._tasks, post)
+        prober = Prober(plan, session, self._context.pulses, self._transports, self.warn)
+        self._patrol = Patrol(self.observed, prober, self._tasks, post)
+        self._balancer = Balancer(plan, self.observed, self.changes, session, self.submit)
+        for id_ in plan.workers:
+            self._act(plan.enlistment(id_), time.monotonic())
 
     def stop(self, how: Stop) -> None:
         def command() -> None:
@@ -65,23 +84,49 @@ class Loop:
         self._queue.put_nowait(command)
 
     def replace(self, id_: str, life: int) -> None:
-        self._queue.put_nowait(lambda: self._desired.replace.update({id_: life}))
+        def command() -> None:
+            if id_ in self.observed.units:
+                self._desired.replace[id_] = max(life, self._desired.replace.get(id_, -1))
+
+        self._queue.put_nowait(command)
+
+    def submit(self, request: Request) -> None:
+        """Raises at once if it is refused. Call it on the loop's own thread."""
+        self.changes.submit(request)
+        self._queue.put_nowait(lambda: None)
+
+    def watch(self, task: asyncio.Task[None]) -> None:
+        """For the end of a task that the deployment cannot do without."""
+        if not task.cancelled() and (error := task.exception()):
+            self._queue.put_nowait(error)
+
+    def _remember(self, wish: Wish) -> None:
+        try:
+            self.store.save_assignments(wish.record())
+        except OSError as error:
+            self.warn(f"assignments will not outlast this run: cannot store them: {error.strerror}")
 
     def status(self) -> Status:
-        phases = {id_: life.phase for id_, life in self._lives.items()}
-        return report.status(self.observed, self._plan, self._store, phases, self._download)
+        extras = report.Extras(
+            phases={id_: life.phase for id_, life in self._crew.lives.items()},
+            download=self._preparer.download,
+            admin_url=self.admin_url,
+            changes=[request.cause for request in self.changes.pending],
+            verdict=self._transports.verdict,
+        )
+        return report.status(self.observed, self.plan, self.store, extras)
 
     def _processes(self) -> list[Identity]:
-        children = [life.child for life in self._lives.values() if life.child]
-        return [known for child in children + self._launcher.children for known in child.known]
+        children = self._crew.children + self._launcher.children
+        return [known for child in children for known in child.known]
 
     async def run(self) -> None:
         """Returns once it has stopped, and nothing of it runs."""
-        self._publisher.journal(Transition("deployment", DeploymentState.STARTING, ""))
-        publishing = asyncio.create_task(self._publisher.run())
-        self._launcher.stock_up(serving=False)
-        self._tasks.run(self._fetch())
-        self._tasks.run(self._patrol.go_rounds(self._desired.health.interval))
+        self.publisher.journal(Transition("deployment", DeploymentState.STARTING, ""))
+        publishing = asyncio.create_task(self.publisher.run())
+        self._tasks.run(self._patrol.go_rounds(lambda: self._desired.health.interval))
+        self._tasks.run(self._balancer.run())
+        self._tasks.run(self._count_gpus())
         try:
             while True:
                 self._decide()
@@ -89,14 +134,17 @@ class Loop:
                     break
                 await self._take_in()
         finally:
+            self.changes.abandon()
             await self._tasks.close()
+            await self._crew.close()
             self.observed.finished = True
-            self._publisher.changed()
+            self.publisher.changed()
             await publishing
 
     async def _take_in(self) -> None:
         settled = (proof.settled for proof in self.observed.proofs.values())
-        calm = self.observed.state is DeploymentState.READY and all(settled)
+        ready = self.observed.state is DeploymentState.READY
+        calm = ready and not self.changes.active and all(settled)
         try:
             async with asyncio.timeout(None if calm else _TICK):
                 items = [await self._queue.get()]
@@ -110,48 +158,70 @@ class Loop:
                 item()
             else:
                 ledger.observe(self.observed, item, time.monotonic())
-        self._publisher.changed()
+        self.publisher.changed()
 
     def _decide(self) -> None:
-        now = time.monotonic()
-        while actions := reconcile(self._desired, self.observed, now):
+        now, desired, observed = time.monotonic(), self._desired, self.observed
+        # Even with no action of its own, a change may have altered what is desired.
+        while actions := (
+            reconcile(desired, observed, now)
+            or self.changes.advance()
+            or reconcile(desired, observed, now)
+        ):
             for action in actions:
-                ledger.record(self.observed, action, now)
-                self._carry_out(action)
+                self._act(action, now)
+        if self._newcomers:
+            self._launcher.stock_up(serving=False)
+            self._preparer.begin(self._newcomers)
+            self._newcomers = []
         self._patrol.cancel_outdated()
-        while self.observed.journal:
-            self._publisher.journal(self.observed.journal.pop(0))
+        while observed.journal:
+            self.publisher.journal(observed.journal.pop(0))
 
-    def _carry_out(self, action: m.Action) -> None:
+    def _act(self, action: m.Action, now: float) -> None:
+        ledger.record(self.observed, action, now)
         match action:
             case m.Start(id_):
-                self._lives[id_] = Life(self._context, id_, self.observed.units[id_].life)
-                self._tasks.run(self._lives[id_].run())
+                self._crew.start(self._context, id_, self.observed.units[id_].life)
             case m.Terminate(id_):
-                self._lives[id_].terminate()
+                self._crew.lives[id_].terminate(hand_over=action.hand_over)
             case m.Kill(id_):
-                self._lives[id_].kill()
+                self._crew.lives[id_].kill()
             case m.Probe(path):
                 self._patrol.probe(path)
             case m.Route(workers):
                 self._context.roster.want(workers)
             case m.Declare(DeploymentState.READY):
+                if not self._has_served:  # what did not hold any more is forgotten only now
+                    self._remember(self.changes.wish)
+                self._has_served = True
                 self._launcher.stock_up(serving=True)
+            case m.Enlist(id_, heir_of=str(of)):
+                self._crew.name_heir(id_, of)
+                self._launcher.stock_up(serving=False)
+            case m.Enlist(id_):
+                self._newcomers.append(id_)
+            case m.Forget(id_):
+                self._forget(id_)
 
-    async def _fetch(self) -> None:
-        def progress(done: int, total: int) -> None:
-            self._download = Download(done=done, total=total)
-            self._publisher.changed()
+    def _forget(self, id_: str) -> None:
+        self._newcomers = [each for each in self._newcomers if each != id_]
+        self._desired.replace.pop(id_, None)
+        self._transports.witnesses.pop(id_, None)
+        self._preparer.forget(id_)
+        self._crew.forget(id_)
+        self.plan.remove(id_)
 
-        plan, error = self._plan, None
-        try:
-            if plan.model_folder is None:
-                self._publisher.journal(
-                    Transition("model", "note", f"fetching {plan.topology.model_path}")
-                )
-                plan.model_folder = await fetch(plan.topology, self._store, progress)
-            self._prober.vocabulary = model.vocabulary_size(plan.model_folder)
-        except (TroubleError, OSError) as trouble:
-            error = str(trouble)
-        self._download = None
-        self._queue.put_nowait(m.Fetched(error))
+    async def _count_gpus(self) -> NoReturn:
+        site = self.plan.site
+
+        def take_in(lost: frozenset[int]) -> None:
+            for gpu in sorted(lost ^ site.setting.lost):
+                self.warn(f"GPU {gpu} {'has gone' if gpu in lost else 'is back'}")
+            site.lose(lost)
+            self.changes.active = True
+
+        while True:
+            await asyncio.sleep(self._desired.health.reconcile)
+            if (lost := await asyncio.to_thread(site.find_lost)) != site.setting.lost:
+                self._queue.put_nowait(functools.partial(take_in, lost))

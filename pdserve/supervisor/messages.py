@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from pdserve.supervisor.states import DeploymentState, State
+from pdserve.topology.model import Role
 
 # What a generation crosses: (prefill, decode), (direct,) or (router,).
 Path = tuple[str, ...]
@@ -18,6 +19,9 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Fetched:
+    """Preflight is over for these workers, and their model's files are here."""
+
+    ids: frozenset[str]
     error: str | None = None
 
 
@@ -101,6 +105,7 @@ class Terminate:
     id: str
     until: float
     cause: str = ""
+    hand_over: bool = False  # a router its port, a worker its whole process
 
 
 @dataclass(frozen=True)
@@ -144,4 +149,36 @@ class Declare:
     final: bool = False
 
 
-Action = Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare
+@dataclass(frozen=True)
+class Enlist:
+    id: str
+    role: Role
+    model: str = ""
+    pool: str = ""
+    shared_gpus: frozenset[int] = frozenset()
+    trial: bool = False
+    heir_of: str | None = None  # the worker whose process it takes over
+
+
+@dataclass(frozen=True)
+class Retire:
+    id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Forget:
+    """A retired worker has gone."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Widen:
+    """The router is now one that routes by name."""
+
+
+Action = (
+    Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare
+    | Enlist | Retire | Forget | Widen
+)  # fmt: skip

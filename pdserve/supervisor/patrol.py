@@ -46,18 +46,23 @@ class Patrol:
 
     def cancel_outdated(self) -> None:
         for path, (epoch, task) in list(self._running.items()):
-            if epoch != self._observed.proofs[path].epoch:
+            proof = self._observed.proofs.get(path)
+            if proof is None or epoch != proof.epoch:
                 del self._running[path]
                 task.cancel()
 
-    async def go_rounds(self, interval: float) -> NoReturn:
+    async def go_rounds(self, interval: Callable[[], float]) -> NoReturn:
         observed = self._observed
         for number in itertools.count():
-            await asyncio.sleep(interval)
+            await asyncio.sleep(interval())
             ready = [unit for unit in observed.workers if unit.state is State.READY]
-            ids = {role: [unit.id for unit in ready if unit.role is role] for role in Role}
-            paths = patrol_round(ids[Role.PREFILL], ids[Role.DECODE], number)
-            paths += [(id_,) for id_ in ids[Role.DIRECT]]
+            paths: list[Path] = [(unit.id,) for unit in ready if unit.role is Role.DIRECT]
+            for pool in dict.fromkeys(unit.pool for unit in ready):
+                prefills, decodes = (
+                    [unit.id for unit in ready if (unit.pool, unit.role) == (pool, role)]
+                    for role in (Role.PREFILL, Role.DECODE)
+                )
+                paths += patrol_round(prefills, decodes, number)
             for path in [*paths, (ROUTER,)]:
                 if path not in self._running and observed.proofs[path].settled:
                     self.probe(path, routine=True)

@@ -1,166 +1,231 @@
 """A topology plus this host's facts gives the exact processes. `up` and its dry run share it."""
 
+import itertools
 import os
 import secrets
 import socket
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pdserve.engine import command, install, model
-from pdserve.engine.command import Setting, WorkerPorts
+from pdserve.engine.command import Launch, WorkerPorts
+from pdserve.engine.install import Backend
 from pdserve.errors import StartError, UsageError
-from pdserve.host import gpus
-from pdserve.host.ports import PortBook
+from pdserve.host.placement import Seat, Want
 from pdserve.host.spec import ProcessSpec, python_module
-from pdserve.router.command import METRICS_PORT, ROUTER, router_process
+from pdserve.router.command import ROUTER, router_process
+from pdserve.supervisor.messages import Enlist
+from pdserve.supervisor.port_plan import PortPlan
+from pdserve.supervisor.recipes import Recipe, Wanted, recipe
+from pdserve.supervisor.site import Site
+from pdserve.supervisor.state import Kind
 from pdserve.topology import reserved
 from pdserve.topology.model import (
-    DEFAULT_PORT_BASES,
     LOOPBACK,
     Role,
     SingleNodeTopology,
+    Topology,
     WorkerSpec,
     http_url,
 )
 
 
-class Plan:
-    """Close it to release its ports. A dry run reserves none and asks nothing of the host."""
+@dataclass
+class Worker:
+    launch: Launch
+    recipe: Recipe
+    why: str  # it has these GPUs
 
-    def __init__(self, topology: SingleNodeTopology, *, dry_run: bool = False) -> None:
+    @property
+    def spec(self) -> WorkerSpec:
+        return self.launch.worker
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        """Where decodes find it."""
+        return self.launch.ports.bootstrap if self.spec.role is Role.PREFILL else None
+
+
+class Plan:
+    """It follows the deployment as that changes. Close it to release its ports."""
+
+    def __init__(
+        self, topology: Topology, *, dry_run: bool = False, host_file: Path | None = None
+    ) -> None:
         self.topology = topology
-        self.workers = {worker.worker_id: worker for worker in topology.workers}
-        self.warnings: list[str] = []
-        self.model_folder = model.local_folder(topology)
+        self.site = Site(topology, host_file, dry_run=dry_run)
+        self.warnings = list(self.site.warnings)
+        self.workers: dict[str, Worker] = {}
         self.router_key = secrets.token_urlsafe(32)
-        self._dry_run = dry_run
-        self._setting = Setting(
-            executable=install.executable(),
-            backend=install.choose_backend(topology),
-            gpus=self._gpus(),
-            cpus=tuple(sorted(os.sched_getaffinity(0))),
-            inherited=dict(os.environ),
-        )
-        self.transport = command.transport(topology, self._setting.backend)
+        self.api_key = os.environ.get(topology.api_key_variable or "") or None
+        # All that sglang-router, as it was started, can serve. None for smg.
+        self.only: Kind | None = None
+        if topology.router_implementation != "smg" and topology.models:
+            self.only = topology.models[0].model_name, not topology.models[0].prefill_workers
         self._router_host = _address(topology.router_host)
-        self._warn()
+        self._backends: dict[object, Backend] = {}
+        self._folders: dict[object, str | None] = {}
+        self._preloaders: dict[object, ProcessSpec] = {}
+        self._check_exposure(dry_run)
         if not dry_run:
-            if missing := install.missing(topology, self._setting.backend):
-                raise StartError("\n".join(missing))
-            if self.model_folder:
-                model.require(topology, self.model_folder)
-        self._book = PortBook(reserve=not dry_run, scatter=topology.router_port == 0)
+            for each in topology.models:
+                if missing := install.missing(each, self.backend(each)):
+                    raise StartError("\n".join(missing))
+                if folder := self.folder(each):
+                    model.require(each, folder)
+        self.ports = PortPlan(topology, self._router_host, dry_run=dry_run)
         try:
-            self._assign_ports()
+            self._seat_all()
         except BaseException:
             self.close()
             raise
 
-    def _gpus(self) -> tuple[str, ...]:
-        topology = self.topology
-        assumed = tuple(map(str, range(topology.total_gpu_budget)))
-        if topology.device != "cuda" or topology.engine != "sglang":
-            return assumed
-        visible = gpus.visible()
-        highest = max(gpu for worker in topology.workers for gpu in worker.gpu_ids)
-        if highest < len(visible):
-            return tuple(visible)
-        masked = gpus.inherited_mask(os.environ) is not None
-        if self._dry_run and not (masked and visible):
-            self.warnings.append(f"{len(visible)} GPUs are visible here; assuming {len(assumed)}")
-            return assumed
-        mask = f" (CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']})" if masked else ""
-        if not visible:
-            raise StartError(
-                f"no GPU is visible{mask}\n  Check `nvidia-smi`. With no GPU, `--engine simulated` "
-                "rehearses any topology, and `--device cpu` serves a small model."
-            )
-        raise UsageError(
-            f"the topology uses GPU {highest}, but only {len(visible)} are visible{mask}\n"
-            f"  GPU ids count from 0 within the visible ones. Use ids up to {len(visible) - 1}."
-        )
-
-    def _warn(self) -> None:
-        topology = self.topology
-        if not (self._router_host.startswith("127.") or self._router_host == "::1"):
+    def _check_exposure(self, dry_run: bool) -> None:
+        topology, refusal = self.topology, None
+        public = not (self._router_host.startswith("127.") or self._router_host == "::1")
+        if topology.api_key_variable:
+            key = self.api_key or ""
+            if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+                what = "has a character that cannot be sent in a header" if key else "is not set"
+                refusal = (
+                    f"router.api_key: the variable {topology.api_key_variable} {what}\n"
+                    "  Export the key in it before `pdserve up`."
+                )
+        elif public and topology.allow_unauthenticated:
             self.warnings.append(f"anyone who can reach {topology.router_host} can use the model")
-        if topology.engine != "sglang" or not topology.prefill_workers:
-            return
-        rdma = any(Path("/sys/class/infiniband").glob("*"))
-        if self._setting.backend == "mooncake" and self.transport == "unknown" and not rdma:
-            self.warnings.append("this host has no RDMA device, so Mooncake may use TCP")
-        choice = (topology.device, topology.transfer_backend, self._setting.backend)
-        if choice == ("cpu", "auto", "nixl"):
-            self.warnings.append("Mooncake does not load; using NIXL, which spins when idle")
-
-    def _assign_ports(self) -> None:
-        """Ports that were asked for come first, so that no picked port takes one."""
-        topology, refusals = self.topology, []
-
-        def claim(user: str, host: str, port: int, key: str) -> int:
-            if self._dry_run:
-                self._book.exclude(port)
-            elif why := self._book.claim(host, port):
-                refusals.append(f"port {port}, for {user}, {why}. Free it or change `{key}`.")
-            return port
-
-        def asked(worker: WorkerSpec, port: int | None, base: str) -> int | None:
-            left_to_us = port == DEFAULT_PORT_BASES[base] + worker.ordinal
-            if port is None or (left_to_us and topology.router_port == 0):
-                return None
-            return claim(worker.worker_id, worker.host, port, f"ports.{base}")
-
-        port = topology.router_port
-        port = port and claim("the router", self._router_host, port, "router.port")
-        fixed = [
-            (w, asked(w, w.port, w.role), asked(w, w.bootstrap_port, "bootstrap"))
-            for w in topology.workers
-        ]
-        if refusals:
-            raise StartError("\n".join([*refusals, "  `router: {port: 0}` takes free ports."]))
-        pick = self._book.pick
-        self._router_port = port or pick()
-        self._metrics_port = pick(prefer=METRICS_PORT if port else None)
-        self.ports = {
-            worker.worker_id: WorkerPorts(
-                http=http or pick(),
-                nccl=pick(),
-                bootstrap=bootstrap or (pick() if worker.role is Role.PREFILL else None),
-                dp_attention=pick(length=command.DP_ATTENTION_PORTS)
-                if reserved.uses_dp_attention(topology.args_for(worker.role))
-                else None,
+        elif public:
+            refusal = (
+                f"router.host: anyone who can reach {topology.router_host} could use the model\n"
+                "  Set `router.api_key: $PDSERVE_API_KEY`, or `router.allow_unauthenticated: true`."
             )
-            for worker, http, bootstrap in fixed
-        }
+        if refusal and not dry_run:
+            raise UsageError(refusal)
+        if refusal:
+            self.warnings.append(f"`up` will refuse this: {refusal}")
 
-    def renew_bootstrap_port(self, id_: str) -> None:
-        """A decode remembers a prefill by this port, and hangs if a new process answers on it."""
-        if id_ in self.ports and (old := self.ports[id_].bootstrap):
-            self.ports[id_] = replace(self.ports[id_], bootstrap=self._book.pick())
-            self._book.release(old)
+    def _seat_all(self) -> None:
+        everyone = [(each, spec) for each in self.topology.models for spec in each.workers]
+        wants = [
+            _want(each, spec, spec.gpu_ids if spec.pinned else None) for each, spec in everyone
+        ]
+        seats = self.site.seat_all(self.topology, wants)
+        for each, spec in everyone:
+            self._enter(each, spec, seats[spec.worker_id])
+            self.warnings += [f"{spec.worker_id}: {w}" for w in seats[spec.worker_id].warnings]
+        for each in self.topology.models:
+            choice = (each.device, each.engine, each.transfer_backend, self.backend(each))
+            if each.prefill_workers and choice == ("cpu", "sglang", "auto", "nixl"):
+                self.warnings.append("Mooncake does not load; using NIXL, which spins when idle")
+
+    def _enter(
+        self,
+        each: SingleNodeTopology,
+        spec: WorkerSpec,
+        seat: Seat,
+        ports: WorkerPorts | None = None,
+    ) -> None:
+        spec = replace(spec, gpu_ids=seat.gpu_ids)
+        launch = Launch(self.site.with_nics(each), spec, WorkerPorts(0, 0), self.backend(each))
+        launch = model.settle(launch, self.folder(each))
+        ports = ports or self.ports.take(
+            spec,
+            bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, self.site.setting),
+            dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
+        )
+        made = recipe(each, spec.role, spec.tp_size)
+        self.workers[spec.worker_id] = Worker(replace(launch, ports=ports), made, seat.why)
+
+    def add(self, wanted: Wanted, cards: Collection[int]) -> str:
+        """Returns the id of the new worker."""
+        each, spec = self._next_spec(wanted)
+        held = [_want(w.launch.model, w.spec, w.spec.gpu_ids) for w in self.workers.values()]
+        seats = self.site.seat(self.topology, [_want(each, spec, wanted.gpu_ids)], cards, held)
+        self._enter(each, spec, seats[spec.worker_id])
+        return spec.worker_id
+
+    def add_heir(self, wanted: Wanted, of: str) -> str:
+        """A worker with the GPUs and the ports of another, whose process it will take over."""
+        each, spec = self._next_spec(wanted)
+        old = self.workers[of]
+        self._enter(each, spec, Seat(old.spec.gpu_ids, f"was {of}"), old.launch.ports)
+        return spec.worker_id
+
+    def _next_spec(self, wanted: Wanted) -> tuple[SingleNodeTopology, WorkerSpec]:
+        """A model's workers keep the style of id that they began with."""
+        name, role = wanted.recipe.model, wanted.recipe.role
+        each = next(each for each in self.topology.models if each.model_name == name)
+        like = each.workers_of(role)[0]
+        siblings = (w.spec.prefix for w in self.workers.values() if w.recipe.model == name)
+        bare = any(not worker.spec.prefix for worker in self.workers.values())
+        prefix = next(siblings, f"{name}/" if bare else like.prefix)
+        ordinal = next(n for n in itertools.count() if f"{prefix}{role}-{n}" not in self.workers)
+        port = min(like.port + ordinal, 65535)
+        return each, replace(like, ordinal=ordinal, prefix=prefix, port=port, bootstrap_port=None)
+
+    def enlistment(self, id_: str) -> Enlist:
+        worker = self.workers[id_]
+        shared = self.site.has_cards and self.site.setting.sharers > 1
+        cards = frozenset(worker.spec.gpu_ids if shared else ())
+        return Enlist(id_, worker.spec.role, worker.recipe.model, worker.recipe.pool, cards)
+
+    def remove(self, id_: str) -> None:
+        ports = self.workers.pop(id_).launch.ports
+        if all(worker.launch.ports.http != ports.http for worker in self.workers.values()):
+            self.ports.release(*ports.all())
+
+    def backend(self, each: SingleNodeTopology) -> Backend:
+        key = (each.transfer_backend, each.force_rdma)
+        if key not in self._backends:
+            self._backends[key] = install.choose_backend(each)
+        return self._backends[key]
+
+    def folder(self, each: SingleNodeTopology) -> str | None:
+        """None until a hub model has been fetched."""
+        return self._folders.get((each.model_path, each.revision)) or model.local_folder(each)
+
+    def fetched(self, each: SingleNodeTopology, folder: str) -> None:
+        self._folders[each.model_path, each.revision] = folder
+        for worker in self.workers.values():
+            if worker.launch.folder is None:
+                worker.launch = model.settle(worker.launch, self.folder(worker.launch.model))
+
+    def renew(self, id_: str) -> None:
+        """Before a process starts for a second time."""
+        if id_ == ROUTER:
+            self.ports.renew_metrics()
+        else:
+            launch = self.workers[id_].launch
+            self.workers[id_].launch = replace(
+                launch, ports=self.ports.renew_bootstrap(launch.ports)
+            )
+
+    @property
+    def router_address(self) -> tuple[str, int]:
+        return self._router_host, self.ports.router
 
     def url(self, id_: str) -> str:
         if id_ == ROUTER:
-            return http_url(self._router_host, self._router_port)
-        return http_url(self.workers[id_].host, self.ports[id_].http)
+            return http_url(*self.router_address)
+        return http_url(self.workers[id_].spec.host, self.workers[id_].launch.ports.http)
 
     @property
     def metrics_url(self) -> str:
-        return f"{http_url(LOOPBACK, self._metrics_port)}/metrics"
+        return f"{http_url(LOOPBACK, self.ports.metrics)}/metrics"
 
     def process(self, id_: str) -> ProcessSpec:
         if id_ != ROUTER:
-            return command.worker_process(
-                self.topology, self.workers[id_], self.ports[id_], self._setting, self.model_folder
-            )
+            return command.worker_process(self.workers[id_].launch, self.site.setting)
         return router_process(
             self.topology,
+            implementation="sglang-router" if self.only else "smg",
+            split=bool(self.only and not self.only[1]),
             host=self._router_host,
-            port=self._router_port,
-            metrics_port=self._metrics_port,
+            port=self.ports.router,
+            metrics_port=self.ports.metrics,
             key=self.router_key,
-            inherited=self._setting.inherited,
+            inherited=self.site.setting.inherited,
         )
 
     def preloaders(self) -> dict[str, ProcessSpec]:
@@ -169,30 +234,34 @@ class Plan:
         """
         if self.topology.launcher == "fork":
             role, argv = "fork-server", python_module("pdserve.child.fork_server")
-        elif self.topology.spare:
-            inner = max(worker.tp_size for worker in self.topology.workers) + 1  # the detokenizer
+        elif self.topology.spare and self.workers:
+            inner = max(w.spec.tp_size for w in self.workers.values()) + 1  # the detokenizer
             role, argv = "spare", python_module("pdserve.child.spare", str(inner))
         else:
             return {}
-        shared: dict[object, ProcessSpec] = {}
-        found = {}
+        known, found = self._preloaders, {}
         for id_ in self.workers:
             worker = self.process(id_)
-            spec = ProcessSpec(f"{role}-{len(shared)}", role, argv, worker.env, worker.unset)
-            found[id_] = shared.setdefault((frozenset(worker.env.items()), worker.unset), spec)
+            spec = ProcessSpec(f"{role}-{len(known)}", role, argv, worker.env, worker.unset)
+            found[id_] = known.setdefault((argv, frozenset(worker.env.items()), worker.unset), spec)
         return found
 
     def describe(self) -> dict[str, Any]:
         helpers = {spec.id: spec for spec in self.preloaders().values()}
-        fetch = [] if self.model_folder else [model.fetch_process(self.topology)]
+        fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
+        workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
         return {
-            "processes": [self.process(id_).masked() for id_ in (*self.workers, ROUTER)],
-            "helpers": [spec.masked() for spec in (*fetch, *helpers.values())],
+            "processes": [*workers, self.process(ROUTER).masked()],
+            "helpers": [spec.masked() for spec in (*fetches, *helpers.values())],
             "warnings": self.warnings,
         }
 
     def close(self) -> None:
-        self._book.close()
+        self.ports.close()
+
+
+def _want(each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None) -> Want:
+    return Want(spec.worker_id, each.model_name, spec.role, spec.tp_size, gpu_ids)
 
 
 def _address(host: str) -> str:

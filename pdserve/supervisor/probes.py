@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import aiohttp
 
+from pdserve.engine import model
 from pdserve.engine.client import Generation, WorkerClient, refuses_logprobs, rendezvous, sheds_load
 from pdserve.host import http
 from pdserve.router.client import RouterClient
@@ -17,6 +18,7 @@ from pdserve.supervisor.messages import Outcome, Path
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.pulse import Pulse
 from pdserve.supervisor.tasks import first_of
+from pdserve.supervisor.transports import Transports
 from pdserve.supervisor.waiting import Wait
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
@@ -54,14 +56,16 @@ class Prober:
         plan: Plan,
         session: aiohttp.ClientSession,
         pulses: dict[str, Pulse],
+        transports: Transports,
         warn: Callable[[str], object],
     ) -> None:
-        self.vocabulary: int | None = None
         self._plan = plan
         self._session = session
         self._pulses = pulses
+        self._transports = transports
         self._warn = warn
-        self._tolerance = plan.topology.health.tolerance
+        self._unscored: set[str] = set()  # pools whose engines return no log-probabilities
+        self._warned_of_tcp = False
         self._rng = random.Random()
         self._passed: dict[str, tuple[float, float]] = {}
 
@@ -73,7 +77,7 @@ class Prober:
         wait = Wait(patience, began)
         try:
             await first_of(
-                self._send(path, lambda: wait.hear(time.monotonic())),
+                self._send(path, behind, lambda: wait.hear(time.monotonic())),
                 self._run_out(wait, path, behind),
             )
         except _StuckError as error:
@@ -82,8 +86,8 @@ class Prober:
             return Outcome.FAILED, str(error)
         except http.FAILURES as error:
             said = http.describe(error)
-            if refuses_logprobs(error) and self._tolerance:
-                self._tolerance = 0
+            if refuses_logprobs(error) and len(path) == 2 and self._tolerance(path):
+                self._unscored.add(self._plan.workers[path[0]].recipe.pool)
                 self._warn(f"probes will not check the text: the engine refuses with {said}")
                 return Outcome.BUSY, said
             # To have lasted this long it was excused, so this is the engine's own time-out.
@@ -110,25 +114,47 @@ class Prober:
             if wait.is_stuck(now, busy, {} if routed else self._passed):
                 raise _StuckError(f"no answer for {wait.patience:g} s, with no work ahead of it")
 
-    async def _send(self, path: Path, on_token: Callable[[], object]) -> None:
-        prompt = make_prompt(self._rng, self.vocabulary)
-        if len(path) == 2:
-            await self._send_pair(path, prompt, on_token)
-        elif path == (ROUTER,):
-            router = RouterClient(self._session, self._plan.url(ROUTER), self._plan.router_key)
-            model = self._plan.topology.model_name
-            _expect(await router.complete(model, f"{prompt[0]} {prompt[1]}", 2), 2)
-        else:
+    def _tolerance(self, path: Path) -> float:
+        unscored = self._plan.workers[path[0]].recipe.pool in self._unscored
+        return 0 if unscored else self._plan.topology.health.tolerance
+
+    async def _send(
+        self, path: Path, behind: Collection[str], on_token: Callable[[], object]
+    ) -> None:
+        plan = self._plan
+        if path == (ROUTER,):
+            router = RouterClient(self._session, plan.url(ROUTER), plan.router_key, plan.api_key)
+            for name in {plan.workers[id_].recipe.model for id_ in behind if id_ in plan.workers}:
+                words = " ".join(map(str, make_prompt(self._rng, None)[:2]))
+                _expect(await router.complete(name, words, 2), 2)
+                on_token()
+            return
+        launch = plan.workers[path[0]].launch
+        prompt = make_prompt(self._rng, model.vocabulary_size(launch.folder or ""))
+        if len(path) == 1:
             _expect(len((await self._client(path[0]).generate(prompt, 2, on_token)).tokens), 2)
+        elif launch.model.engine == "simulated":
+            await self._send_pair(path, prompt, on_token)
+        else:
+            found = await self._transports.observe(path, self._send_pair(path, prompt, on_token))
+            if launch.model.force_rdma and found.transport != "rdma":
+                raise _WrongAnswerError(
+                    f"force_rdma is set, but its transport is {found.transport}: {found.evidence}"
+                )
+            asked_for_tcp = launch.model.device == "cpu" and not launch.model.ib_device
+            if found.transport == "tcp" and not asked_for_tcp and not self._warned_of_tcp:
+                self._warned_of_tcp = True
+                self._warn(f"the KV cache travels over TCP, which is slow: {found.evidence}")
 
     async def _send_pair(
         self, path: Path, prompt: list[int], on_token: Callable[[], object]
     ) -> None:
         prefill, decode = map(self._client, path)
-        host, port = self._plan.workers[path[0]].host, self._plan.ports[path[0]].bootstrap
+        sender, tolerance = self._plan.workers[path[0]], self._tolerance(path)
+        host, port = sender.spec.host, sender.bootstrap_port
         assert port
         meeting = rendezvous(host, port, self._rng.getrandbits(62) + 1)
-        scored = bool(self._tolerance)
+        scored = bool(tolerance)
 
         async def half(worker: WorkerClient) -> Generation:
             return await worker.generate(
@@ -145,10 +171,10 @@ class Prober:
         _expect(len(result.tokens), TOKENS)
         if scored:
             reference = (await prefill.score(prompt + result.tokens))[-TOKENS:]
-            if (error := text_error(result.logprobs, reference)) > self._tolerance > 0:
+            if (error := text_error(result.logprobs, reference)) > tolerance:
                 raise _WrongAnswerError(
                     f"wrong text: its log-probabilities are off by {error:.2f}, "
-                    f"where health.tolerance is {self._tolerance:g}"
+                    f"where health.tolerance is {tolerance:g}"
                 )
 
     def _client(self, id_: str) -> WorkerClient:

@@ -14,6 +14,7 @@ from pdserve.supervisor.store import Store
 Listener = Callable[[Status, Sequence[Event]], None]  # it must not block
 
 _GAP = 0.05
+_BEHIND = 10_000
 
 
 class Publisher:
@@ -30,6 +31,7 @@ class Publisher:
         self._listener = listener
         self._dirty = asyncio.Event()
         self._events: list[Event] = []
+        self.subscribers: set[asyncio.Queue[Event | None]] = set()  # None ends a stream
 
     def changed(self) -> None:
         self._dirty.set()
@@ -56,9 +58,18 @@ class Publisher:
                     self.warn(f"cannot write to {self._store.folder}: {error.strerror}")
                 writable = False
             self._listener(status, events)
+            self._fan_out([*events, None] if status.pid is None else events)
             if status.pid is None:
                 return
             await asyncio.sleep(_GAP)
+
+    def _fan_out(self, events: Sequence[Event | None]) -> None:
+        """A subscriber that falls far behind is cut off rather than buffered for."""
+        for queue in list(self.subscribers):
+            if queue.qsize() > _BEHIND:
+                self.subscribers.discard(queue)
+            for event in events if queue in self.subscribers else [None]:
+                queue.put_nowait(event)
 
     def _save(self, status: Status, events: list[Event], processes: list[Identity]) -> None:
         self._store.append_events(event.model_dump_json() for event in events)

@@ -16,13 +16,15 @@ def reconcile(desired: Desired, observed: Observed, now: float) -> list[Action]:
     if not observed.served and (abort := _failed_start(observed)):
         return [abort]
     steps = (lifecycle.advance(desired, observed, unit, now) for unit in observed.units.values())
-    if actions := [step for step in steps if step]:
+    if actions := lifecycle.in_turn(observed, [step for step in steps if step]):
         return actions
     if verdict := blame.judge(observed, now):
         return [verdict]
-    if (route := routing.routable(observed)) != observed.route:
+    if (route := routing.routable(observed, desired.pools)) != observed.route:
         return [Route(route)]
-    return [*routing.readiness(observed)] or [*routing.probes(observed, now)] or _declare(observed)
+    if moves := [*routing.readiness(observed)]:
+        return [*moves]
+    return [*routing.probes(observed, now)] or _declare(desired, observed)
 
 
 def _wind_down(desired: Desired, observed: Observed, now: float) -> list[Action]:
@@ -57,14 +59,24 @@ def _failed_start(observed: Observed) -> Abort | None:
     return None
 
 
-def _declare(observed: Observed) -> list[Action]:
-    down = [unit.id for unit in observed.units.values() if unit.state is not State.READY]
-    unproved = [path for path, proof in observed.proofs.items() if not proof.ok]
-    if not down and not unproved:
+def _declare(desired: Desired, observed: Observed) -> list[Action]:
+    """Workers that a change is bringing in or taking out do not count."""
+    units = {id_: unit for id_, unit in observed.units.items() if not (unit.trial or unit.leaving)}
+    down = [unit.id for unit in units.values() if unit.state is not State.READY]
+    unproved = [
+        path
+        for path, proof in observed.proofs.items()
+        if not proof.ok and all(id_ in units for id_ in path)
+    ]
+    if observed.state is DeploymentState.READY and observed.proofs[ROUTER,].ok is None:
+        unproved.remove((ROUTER,))  # it is only being proved again, with another list of workers
+    if not (down or unproved or desired.shortfall):
         state, cause = DeploymentState.READY, ""
     elif not observed.served:
         return []
-    elif all(map(observed.stranded, observed.workers)):
+    elif desired.shortfall:
+        state, cause = DeploymentState.DEGRADED, desired.shortfall
+    elif down and observed.workers and all(map(observed.stranded, observed.workers)):
         state, cause = DeploymentState.FAILED, "nothing can serve; `pdserve restart` tries again"
     elif down:
         state, cause = DeploymentState.DEGRADED, f"not ready: {', '.join(down)}"

@@ -1,27 +1,55 @@
 """Words the observed state for people and scripts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from pdserve.engine.transport import Verdict
 from pdserve.router.command import ROUTER
 from pdserve.supervisor.lifecycle import last_cause
+from pdserve.supervisor.messages import Path
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.state import Observed, Unit
 from pdserve.supervisor.states import State
-from pdserve.supervisor.status import Download, PairStatus, ProcessStatus, Status, WorkerStatus
+from pdserve.supervisor.status import (
+    Download,
+    ModelStatus,
+    PairStatus,
+    ProcessStatus,
+    Status,
+    WorkerStatus,
+)
 from pdserve.supervisor.store import Store
+from pdserve.topology.model import Role
 
 
-def status(
-    observed: Observed,
-    plan: Plan,
-    store: Store,
-    phases: Mapping[str, str],
-    download: Download | None,
-) -> Status:
+@dataclass(frozen=True)
+class Extras:
+    """What is worth reporting, but decides nothing."""
+
+    phases: Mapping[str, str]
+    download: Download | None
+    admin_url: str | None
+    changes: list[str]
+    verdict: Callable[[Path], Verdict | None]
+
+
+def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Status:
+    def pair(path: Path) -> PairStatus:
+        proof, found = observed.proofs[path], extras.verdict(path)
+        unknown = "simulated" if topology.engine == "simulated" else "unknown"
+        return PairStatus(
+            prefill=path[0],
+            decode=path[1],
+            ok=proof.ok,
+            transport=found.transport if found else unknown,
+            evidence=found.evidence if found else None,
+            error=proof.error or None,
+        )
+
     def common(unit: Unit) -> dict[str, Any]:
-        phase = phases.get(unit.id) if unit.state is State.STARTING else None
+        phase = extras.phases.get(unit.id) if unit.state is State.STARTING else None
         return {
             "id": unit.id,
             "state": unit.state,
@@ -31,40 +59,41 @@ def status(
             "detail": phase or unit.cause,
         }
 
+    def order(unit: Unit) -> tuple[int, int, int]:
+        spec = plan.workers[unit.id].spec
+        return names.index(unit.model), list(Role).index(spec.role), spec.ordinal
+
     topology = plan.topology
+    names = [*(each.model_name for each in topology.models), *(u.model for u in observed.workers)]
     return Status(
         name=store.name,
         state=observed.state,
         pid=None if observed.finished else os.getpid(),
         router_url=plan.url(ROUTER),
         metrics_url=plan.metrics_url,
-        model=topology.model_name,
+        admin_url=None if observed.finished else extras.admin_url,
+        admin_token_file=None if observed.finished else str(store.token_file),
+        api_key_variable=topology.api_key_variable,
+        model=topology.models[0].model_name if topology.models else "",
+        models=[ModelStatus(name=m.model_name, source=m.model_path) for m in topology.models],
         engine=topology.engine,
         device=topology.device,
+        gpu_budget=topology.total_gpu_budget,
         router=ProcessStatus(**common(observed.router)),
         workers=[
             WorkerStatus(
                 **common(unit),
-                model=topology.model_name,
+                model=unit.model,
                 role=str(unit.role),
-                gpu_ids=list(plan.workers[unit.id].gpu_ids),
-                bootstrap_port=plan.ports[unit.id].bootstrap,
+                gpu_ids=list(plan.workers[unit.id].spec.gpu_ids),
+                bootstrap_port=plan.workers[unit.id].bootstrap_port,
                 in_router=unit.routed,
             )
-            for unit in observed.workers
+            for unit in sorted(observed.workers, key=order)
         ],
-        pairs=[
-            PairStatus(
-                prefill=path[0],
-                decode=path[1],
-                ok=proof.ok,
-                transport=plan.transport,
-                error=proof.error or None,
-            )
-            for path, proof in observed.proofs.items()
-            if len(path) == 2
-        ],
-        download=download,
+        pairs=[pair(path) for path in observed.proofs if len(path) == 2],
+        changes=extras.changes,
+        download=extras.download,
         error=start_error(observed, store),
     )
 

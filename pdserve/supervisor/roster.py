@@ -23,14 +23,21 @@ class Roster:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._members: list[Member] = []
+        self._ids: dict[str, str] = {}  # by URL, of all that the router may still list
         self._changed = asyncio.Event()
 
     def want(self, workers: frozenset[str]) -> None:
         plan = self._plan
         self._members = [
-            Member(plan.url(id_), plan.workers[id_].role, plan.ports[id_].bootstrap)
+            Member(plan.url(id_), plan.workers[id_].spec.role, plan.workers[id_].bootstrap_port)
             for id_ in sorted(workers)
         ]
+        self._ids = {
+            url: id_
+            for url, id_ in self._ids.items()
+            if id_ in plan.workers and plan.url(id_) == url
+        }
+        self._ids |= {plan.url(id_): id_ for id_ in workers}
         self._changed.set()
 
     async def maintain(
@@ -38,9 +45,8 @@ class Roster:
     ) -> NoReturn:
         """`report` hears which workers the router lists, whenever that changes."""
         topology = self._plan.topology
-        ids = {self._plan.url(id_): id_ for id_ in self._plan.workers}
         membership, silence = Membership(client), Silence(router.pid, topology.health.hang)
-        listed: set[str] = set()
+        listed: frozenset[str] = frozenset()
         agreed_at = time.monotonic()
         while True:
             if self._changed.is_set():
@@ -57,9 +63,8 @@ class Roster:
                 await asyncio.sleep(0.1)
                 continue
             silence.broken()
-            if urls != listed:
-                listed = urls
-                report(frozenset(ids[url] for url in urls & ids.keys()))
+            if (ids := frozenset(self._ids[url] for url in urls & self._ids.keys())) != listed:
+                report(listed := ids)
             if agreed:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), silence.period)

@@ -1,7 +1,6 @@
 """What is wanted and what is known. Plain data: `ledger` changes it, `reconcile` reads it."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -11,6 +10,8 @@ from pdserve.supervisor.states import DeploymentState, State
 from pdserve.topology.model import Health, Role, Timeouts
 
 CONFIRMED = 3  # failed probes in a row that make a fault
+
+Kind = tuple[str, bool]  # a model, and whether it is served undivided
 
 
 class Stop(IntEnum):
@@ -25,6 +26,8 @@ class Desired:
     health: Health = field(default_factory=Health)
     stop: Stop = Stop.NO
     replace: dict[str, int] = field(default_factory=dict)  # id -> the life that should end
+    pools: frozenset[str] = frozenset()  # those of the wanted workers
+    shortfall: str = ""  # what is wanted, but does not even exist
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Unit:
 
     id: str
     role: Role | None
+    model: str = ""
+    pool: str = ""
+    shared_gpus: frozenset[int] = frozenset()
+    fetched: bool = False
+    served: bool = False  # it has been ready once
+    trial: bool = False  # until then, any fault fails the change that asked for it
+    leaving: str = ""  # why it is retired, if it is
+    heir_of: str | None = None
     state: State = State.PENDING
     cause: str = ""
     since: float = 0
@@ -63,6 +74,10 @@ class Unit:
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
     last_words: Gone | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return self.model, self.role is Role.DIRECT
 
     @property
     def usable(self) -> bool:
@@ -101,12 +116,12 @@ class Transition:
 
 @dataclass
 class Observed:
-    units: dict[str, Unit]
-    proofs: dict[Path, Proof]
-    paths: dict[str, list[Path]]  # by the units on them
+    units: dict[str, Unit] = field(default_factory=dict)
+    proofs: dict[Path, Proof] = field(default_factory=dict)
+    paths: dict[str, list[Path]] = field(default_factory=dict)  # by the units on them
+    only: Kind | None = None  # all that the router can serve, if it does not route by name
     state: DeploymentState = DeploymentState.STARTING
     cause: str = ""
-    fetched: bool = False
     fetch_error: str | None = None
     served: bool = False  # it has been ready once, so faults are now mended rather than fatal
     aborted: Abort | None = None
@@ -114,17 +129,27 @@ class Observed:
     route: frozenset[str] = frozenset()  # what the router has been asked to list
     journal: list[Transition] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, workers: Iterable[tuple[str, Role]]) -> "Observed":
-        units = {id_: Unit(id_, role) for id_, role in workers} | {ROUTER: Unit(ROUTER, None)}
-        ids = {role: [u.id for u in units.values() if u.role is role] for role in Role}
-        every: list[Path] = [*itertools.product(ids[Role.PREFILL], ids[Role.DECODE])]
-        every += [(id_,) for id_ in (*ids[Role.DIRECT], ROUTER)]
-        paths: dict[str, list[Path]] = {id_: [] for id_ in units}
-        for path in every:
+    def __post_init__(self) -> None:
+        self.add(Unit(ROUTER, None, fetched=True))
+
+    def add(self, unit: Unit) -> None:
+        """With a path to each worker of its pool on the other side."""
+        mine: list[Path] = [(unit.id,)] if unit.role in (None, Role.DIRECT) else []
+        for peer in self.workers:
+            if peer.pool == unit.pool and {peer.role, unit.role} == {Role.PREFILL, Role.DECODE}:
+                mine.append((unit.id, peer.id) if unit.role is Role.PREFILL else (peer.id, unit.id))
+        self.units[unit.id], self.paths[unit.id] = unit, []
+        for path in mine:
+            self.proofs[path] = Proof()
             for id_ in path:
-                paths[id_].append(path)
-        return cls(units, {path: Proof() for path in every}, paths)
+                self.paths[id_].append(path)
+
+    def remove(self, id_: str) -> None:
+        for path in self.paths.pop(id_):
+            del self.proofs[path]
+            for other in set(path) - {id_}:
+                self.paths[other].remove(path)
+        del self.units[id_]
 
     @property
     def router(self) -> Unit:
@@ -148,5 +173,6 @@ class Observed:
 
     def stranded(self, unit: Unit) -> bool:
         """It cannot serve until an operator restarts it, or something that it needs."""
-        peers = [peer.state for peer, _ in self.peers(unit)]
-        return State.FAILED in (unit.state, self.router.state) or set(peers) == {State.FAILED}
+        peers = {peer.state for peer, _ in self.peers(unit) if not peer.leaving}
+        alone = unit.role in (Role.PREFILL, Role.DECODE) and peers <= {State.FAILED}
+        return alone or State.FAILED in (unit.state, self.router.state)

@@ -27,14 +27,14 @@ class State(StrEnum):
 
 
 TRANSITIONS = {
-    State.PENDING: {State.STARTING, State.STOPPED},
+    State.PENDING: {State.STARTING, State.FAILED, State.STOPPED},
     State.STARTING: {State.PROVING, State.STOPPING},
     State.PROVING: {State.READY, State.DRAINING, State.STOPPING},
     State.READY: {State.PROVING, State.DRAINING, State.STOPPING},
     State.DRAINING: {State.STOPPING},
     State.STOPPING: {State.STARTING, State.BACKOFF, State.FAILED, State.STOPPED},
     State.BACKOFF: {State.STARTING, State.STOPPED},
-    State.FAILED: {State.STARTING},
+    State.FAILED: {State.STARTING, State.STOPPED},
     State.STOPPED: set(),
 }
 
@@ -43,7 +43,7 @@ DEPLOYMENT_TRANSITIONS = {
     _D.STARTING: {_D.READY, _D.STOPPING},
     _D.READY: {_D.DEGRADED, _D.FAILED, _D.STOPPING},
     _D.DEGRADED: {_D.READY, _D.FAILED, _D.STOPPING},
-    _D.FAILED: {_D.DEGRADED, _D.STOPPING},
+    _D.FAILED: {_D.READY, _D.DEGRADED, _D.STOPPING},
     _D.STOPPING: {_D.STOPPED, _D.FAILED},
     _D.STOPPED: set(),
 }

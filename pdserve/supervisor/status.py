@@ -34,7 +34,13 @@ class PairStatus(_Report):
     decode: str
     ok: bool | None  # None until the two have been tried together
     transport: str
+    evidence: str | None = None  # for the transport
     error: str | None
+
+
+class ModelStatus(_Report):
+    name: str
+    source: str
 
 
 class Download(_Report):
@@ -49,15 +55,43 @@ class Status(_Report):
     pid: int | None
     router_url: str
     admin_url: str | None = None
+    admin_token_file: str | None = None
+    api_key_variable: str | None = None
     metrics_url: str
-    model: str
+    model: str  # the first of `models`
+    models: list[ModelStatus] = []
     engine: str
     device: str
+    gpu_budget: int = 8
     router: ProcessStatus
     workers: list[WorkerStatus]
     pairs: list[PairStatus]
+    changes: list[str] = []  # under way
     download: Download | None = None
     error: str | None = None
+
+
+class Assignment(_Report):
+    """A worker, or with the status `idle`, a free GPU."""
+
+    node_id: str
+    model_name: str | None
+    status: Literal["loading", "active", "failed", "idle"]
+    gpu_ids: list[int]
+    role: str | None = None
+    detail: str = ""
+
+
+class Assignments(_Report):
+    assignments: list[Assignment]
+
+
+class Change(Assignments):
+    """What a request changes, and the assignments at the time of the answer."""
+
+    differences: list[str]
+    steps: list[str]
+    warnings: list[str]
 
 
 class Event(_Report):

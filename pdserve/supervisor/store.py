@@ -9,6 +9,8 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from pdserve.errors import AlreadyRunningError, NotRunningError, StartError, UsageError
 from pdserve.host import files, tree
@@ -27,10 +29,15 @@ def name_for(file: Path) -> str:
     return re.sub(r"[^\w.-]+", "-", file.stem, flags=re.ASCII).strip(".-")[:64] or "default"
 
 
-def unknown_process(id_: str, known: Sequence[str]) -> UsageError:
+def find_process(id_: str, known: Sequence[str]) -> str:
+    """A worker may be named without its model, if only one model has such a worker."""
+    if id_ in known:
+        return id_
+    if len(alike := [each for each in known if each.endswith(f"/{id_}")]) == 1:
+        return alike[0]
     nearest = difflib.get_close_matches(id_.lower(), known, n=1)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    return UsageError(f"no worker is named {id_}\n  {hint}There are: {', '.join(known)}.")
+    raise UsageError(f"no worker is named {id_}\n  {hint}There are: {', '.join(known)}.")
 
 
 class Store:
@@ -44,6 +51,8 @@ class Store:
         self.logs = self.folder / "logs"
         self.status_file = self.folder / "status.json"
         self.events_file = self.folder / "events.jsonl"
+        self.token_file = self.folder / "admin-token"
+        self._assignments = self.folder / "assignments.json"
         self._lock = self.folder / "lock"
         self._processes = self.folder / "processes.json"
 
@@ -68,7 +77,11 @@ class Store:
         return running[0] if running else max(stores, key=lambda s: s.status_file.stat().st_mtime)
 
     def log(self, id_: str) -> Path:
-        return self.logs / f"{id_}.log"
+        return self.logs / f"{id_.replace('%', '%25').replace('/', '%2F')}.log"
+
+    def log_files(self) -> dict[str, Path]:
+        """By the id of the process."""
+        return {unquote(path.stem): path for path in sorted(self.logs.glob("*.log"))}
 
     def start_log(self, id_: str) -> None:
         """Marks where one life's output ends and the next begins."""
@@ -121,6 +134,25 @@ class Store:
         record = {"format": 1, "boot_id": tree.boot_id(), "processes": sorted(processes)}
         files.write_atomically(self._processes, json.dumps(record))
         files.write_atomically(self.status_file, status)
+
+    def save_assignments(self, record: list[dict[str, Any]]) -> None:
+        if record:
+            text = json.dumps({"format": 1, "assignments": record}, indent=2)
+            files.write_atomically(self._assignments, text)
+        else:
+            self._assignments.unlink(missing_ok=True)
+
+    def assignments(self) -> list[dict[str, Any]]:
+        """Raises `ValueError` if they cannot be read."""
+        try:
+            stored = json.loads(self._assignments.read_bytes())
+            if stored["format"] != 1:
+                raise ValueError(f"they have format {stored['format']}, from a newer pdserve")
+            return list(stored["assignments"])
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except (OSError, LookupError, TypeError, json.JSONDecodeError, UnicodeError):
+            raise ValueError(f"{self._assignments} is damaged") from None
 
     def leftovers(self) -> list[tree.Identity]:
         """Processes that an earlier supervisor recorded. A damaged record names none."""

@@ -62,6 +62,7 @@ def build_single_node_topology(
     device: str = "cuda",
     engine: str = "sglang",
     launcher: str | None = None,
+    share_gpus: bool = False,
 ) -> SingleNodeTopology:
     """Lay out workers on one host, or raise a `TopologyError` that lists every problem.
 
@@ -73,7 +74,7 @@ def build_single_node_topology(
     for argument, value in arguments.items():
         section, _, key = _KEYS.get(argument, argument).rpartition(".")
         (data.setdefault(section, {}) if section else data)[key] = value
-    return validate(data, _by_argument)
+    return validate(data, _by_argument).models[0]
 
 
 def _by_argument(violation: Violation) -> Problem:

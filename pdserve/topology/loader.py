@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pdserve.errors import Problem, TopologyError
 from pdserve.topology import spellings, yaml_file
-from pdserve.topology.model import Role, SingleNodeTopology
+from pdserve.topology.model import Role, Topology
 from pdserve.topology.rules import Violation
-from pdserve.topology.schema import SECTIONS, TopologyFile
+from pdserve.topology.schema import SECTIONS, ModelSection, Section, TopologyFile
 from pdserve.topology.validate import validate
 from pdserve.topology.yaml_file import Document, KeyPath, dotted
 
@@ -21,7 +21,7 @@ def load_topology(
     device: str | None = None,
     engine: str | None = None,
     env: Mapping[str, str] | None = None,
-) -> SingleNodeTopology:
+) -> Topology:
     """Read a topology file, or raise a `TopologyError` that lists every problem with its line.
 
     `device`, `engine` and the variables in `env` win over the file's.
@@ -35,22 +35,31 @@ def load(
     device: str | None,
     engine: str | None,
     env: Mapping[str, str],
+    waive: Sequence[str] = (),
+    defaults: Mapping[str, Any] | None = None,
     count_gpus: Callable[[], int] | None = None,
-) -> SingleNodeTopology:
+) -> Topology:
     """On CUDA, `count_gpus` gives the budget that the file leaves out."""
     document = yaml_file.read(path)
     if not isinstance(document.data, dict):
         found = spellings.describe(document.data)
         fix = "Start from a file in topologies/, or write `model: ...` and `direct: {count: 1}`."
         raise TopologyError([Problem("", f"expected keys, got {found}", fix, document.file, 1)])
-    data = _tidy(document, document.data, (), ())
+    data = {**(defaults or {}), **_tidy(document, document.data, (), (), TopologyFile)}
 
     for key, value in (("device", device), ("engine", engine)):
         if value is not None:
             data[key] = value
             document.lines.pop((key,), None)
-    _override_env(data, env)
-    _find_model(data, path.parent)
+    listed = data["models"] if isinstance(data.get("models"), list) else []
+    models = [data, *(item for item in listed if isinstance(item, dict))]
+    _override_env(models, env)
+    for model in models:
+        _find_model(model, path.parent)
+    if waive:
+        with contextlib.suppress(ValueError, TypeError):  # validation reports the file's mistake
+            more = spellings.codes(",".join(waive))
+            data["waive"] = [*spellings.codes(data.get("waive", [])), *more]
     on_cuda = spellings.choice(data.get("device", "cuda")) == "cuda"
     real = spellings.choice(data.get("engine", "sglang")) == "sglang"
     if count_gpus and on_cuda and real and "gpu_budget" not in data and (count := count_gpus()):
@@ -59,7 +68,11 @@ def load(
 
 
 def _tidy(
-    document: Document, mapping: dict[str, Any], written: KeyPath, path: KeyPath
+    document: Document,
+    mapping: dict[str, Any],
+    written: KeyPath,
+    path: KeyPath,
+    kind: type[Section],
 ) -> dict[str, Any]:
     """Keys match whatever their case or hyphens, and a key with no value is no key."""
     tidied: dict[str, Any] = {}
@@ -75,17 +88,27 @@ def _tidy(
             continue
         if old != new and old in document.lines:
             document.lines[new] = document.lines[old]
-        is_section = not path and key in SECTIONS and isinstance(value, dict)
-        tidied[key] = _tidy(document, value, old, new) if is_section else value
-    known = (SECTIONS[str(path[0])] if path else TopologyFile).model_fields
+        tidied[key] = value
+        if issubclass(kind, ModelSection) and key in SECTIONS and isinstance(value, dict):
+            tidied[key] = _tidy(document, value, old, new, SECTIONS[key])
+        elif new == ("models",) and isinstance(value, list):
+            tidied[key] = [
+                _tidy(document, item, (*old, index), (*new, index), ModelSection)
+                if isinstance(item, dict)
+                else item
+                for index, item in enumerate(value)
+            ]
+    known = kind.model_fields
     return {key: value for key, value in tidied.items() if value is not None or key not in known}
 
 
-def _override_env(data: dict[str, Any], env: Mapping[str, str]) -> None:
+def _override_env(models: list[dict[str, Any]], env: Mapping[str, str]) -> None:
+    """The first of `models` is the top level."""
     if not env:
         return
-    roles = [data[role] for role in Role if isinstance(data.get(role), dict)]
-    for section in (data, *(role for role in roles if "env" in role)):
+    data, *inner = models
+    inner += [model[role] for model in models for role in Role if isinstance(model.get(role), dict)]
+    for section in (data, *(section for section in inner if "env" in section)):
         with contextlib.suppress(ValueError):  # validation reports the file's own mistake
             own = spellings.environment(section.get("env", {}))
             rest = {key: value for key, value in own.items() if key not in env}

@@ -46,16 +46,22 @@ ROUTER_FLAGS = {
     "--worker-urls --prefill --decode --service-discovery": "pdserve registers the workers.",
     "--pd-disaggregation --enable-igw --mini-lb": "The mode follows from the workers.",
     "--shutdown-grace-period-secs": "Use `timeouts.drain`.",
-    "--control-plane-api-keys --api-key": "A key in arguments shows in `ps`.",
+    "--control-plane-api-keys --api-key": "A key in arguments shows in `ps`. Use `router.api_key`.",
     "--tls-cert-path --tls-key-path": "End TLS in a proxy in front of the router.",
     "--help -h": "Run the router's --help yourself.",
 }
 
+EP_FLAGS = ("--ep-size", "--expert-parallel-size", "--ep")
+
 WORKER_VARIABLES = {"CUDA_VISIBLE_DEVICES": "Use `gpus`, or set it for pdserve itself."}
 
-# Each makes Mooncake take another transport by being set at all, even to 0.
-NOT_RDMA_VARIABLES = ("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "MC_FORCE_MNNVL")
-RDMA_VARIABLES = {"MC_FORCE_HCA": "1", "MOONCAKE_PROTOCOL": "rdma"}
+# Each makes Mooncake take another transport by being set at all, even to 0. The last, like a
+# quieter log level, would hide the lines that prove which one it took.
+NOT_RDMA_VARIABLES = (
+    *("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "MC_FORCE_MNNVL", "MC_FORCE_SHM"),
+    "MC_LOG_DIR",
+)
+RDMA_VARIABLES = {"MC_FORCE_HCA": "1", "MOONCAKE_PROTOCOL": "rdma", "MC_LOG_LEVEL": "INFO"}
 
 
 def _spells(word: str, flag: str) -> bool:

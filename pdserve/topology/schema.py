@@ -14,12 +14,14 @@ from pdserve.topology.model import (
     Engine,
     Health,
     Launcher,
+    Rebalance,
     Role,
     Timeouts,
 )
 
 MAX_WORKERS_PER_ROLE = 256
 MAX_GPUS = 1024
+MAX_MODELS = 64
 
 
 def _written_as(*types: str) -> WithJsonSchema:
@@ -31,6 +33,7 @@ _choice = BeforeValidator(spellings.choice)
 
 Name = Annotated[str, BeforeValidator(spellings.name)]
 Port = Annotated[int, Field(ge=1, le=65535), _number]
+Floor = Annotated[int, Field(ge=1, le=MAX_WORKERS_PER_ROLE), _number]
 Seconds = Annotated[
     float,
     Field(gt=0, le=7 * 86400),
@@ -71,6 +74,11 @@ class RoleSection(Section):
         1, description="GPUs per worker (tensor parallelism)."
     )
     gpus: GpuIds | None = Field(None, description="count x tp GPU ids, worker by worker.")
+    ep: Annotated[
+        int | Literal["auto"],
+        BeforeValidator(spellings.expert_parallelism),
+        _written_as("integer", "string"),
+    ] = Field("auto", description="Expert parallelism, for a mixture of experts. 1 is off.")
     args: Arguments = Field((), description="More SGLang arguments for this role.")
     env: Variables = Field({}, description="More environment variables for this role.")
 
@@ -81,8 +89,9 @@ class TransferSection(Section):
     backend: Annotated[Backend, _choice] = "auto"
     force_rdma: bool = Field(False, description="Fail rather than use TCP. Mooncake only.")
     ib_device: IbDevice | None = Field(
-        None, description="An RDMA device, a list of them, or a mapping from GPU id to either."
+        None, description="auto, an RDMA device, a list, or a mapping from GPU id to either."
     )
+    role_switch: bool = Field(True, description="Change sides in place where the backend can.")
 
 
 class RouterSection(Section):
@@ -94,6 +103,18 @@ class RouterSection(Section):
     )
     implementation: Annotated[Literal["auto", "sglang-router", "smg"], _choice] = "auto"
     args: Arguments = Field((), description="More router arguments.")
+    api_key: (
+        Annotated[str, BeforeValidator(spellings.variable), _written_as("string", "object")] | None
+    ) = Field(None, description="The environment variable that holds the key for inference.")
+    allow_unauthenticated: bool = Field(False, description="Listen beyond loopback with no key.")
+
+
+class AdminSection(Section):
+    """The admin API, which listens on loopback only."""
+
+    port: Annotated[int, Field(ge=0, le=65535), _number] = Field(
+        0, description="0 takes 29001 if that is free, else any."
+    )
 
 
 class PortsSection(Section):
@@ -129,14 +150,21 @@ class HealthSection(Section):
         Health.max_restarts, description="Restarts in a row before a worker is left failed."
     )
     stable: Seconds = Field(Health.stable, description="Being ready this long resets that count.")
+    reconcile: Seconds = Field(Health.reconcile, description="Between checks of models and GPUs.")
 
 
-class TopologyFile(Section):
-    """One model served on one host."""
+class RebalanceSection(Section):
+    """Moves workers between prefill and decode as the traffic's shape changes."""
 
-    model_config = ConfigDict(title="pdserve topology")
+    min_prefill: Floor = Field(Rebalance.min_prefill, description="Never fewer prefill workers.")
+    min_decode: Floor = Field(Rebalance.min_decode, description="Never fewer decode workers.")
+    window: Seconds = Field(Rebalance.window, description="An imbalance must last this long.")
+    cooldown: Seconds = Field(Rebalance.cooldown, description="Between one move and the next.")
 
-    version: Annotated[int, Field(ge=1, le=1), _number] = Field(1, description="Format version.")
+
+class ModelSection(Section):
+    """One model."""
+
     model: Name = Field(description="A Hugging Face id or a local folder.")
     name: Name | None = Field(None, description="Served name. Default: the last part of model.")
     revision: Name | None = Field(None, description="A branch, tag or commit on the hub.")
@@ -147,7 +175,26 @@ class TopologyFile(Section):
     args: Arguments = Field((), description="More SGLang arguments for every worker.")
     env: Variables = Field({}, description="Environment variables for every worker.")
     trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
+    rebalance: Annotated[RebalanceSection | None, BeforeValidator(spellings.switched)] = None
 
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model.rstrip("/").rpartition("/")[2] or "model"
+
+    def role(self, role: Role) -> RoleSection:
+        section: RoleSection | None = getattr(self, role)
+        return section or RoleSection.model_construct(count=0)
+
+
+class TopologyFile(ModelSection):
+    """A model, or a list of them, served on one host."""
+
+    model_config = ConfigDict(title="pdserve topology")
+
+    version: Annotated[int, Field(ge=1, le=1), _number] = Field(1, description="Format version.")
+    models: tuple[ModelSection, ...] = Field(
+        (), max_length=MAX_MODELS, description="In place of model: several, behind one port."
+    )
     device: Annotated[Device, _choice] = "cuda"
     engine: Annotated[Engine, _choice] = "sglang"
     launcher: Annotated[Launcher, _choice] | None = Field(
@@ -157,26 +204,36 @@ class TopologyFile(Section):
     gpu_budget: Annotated[int, Field(ge=1, le=MAX_GPUS), _number] = Field(
         DEFAULT_GPU_BUDGET, description="GPU ids run from 0 to this, less one."
     )
+    share_gpus: bool = Field(False, description="Let workers share a GPU, and divide its memory.")
+    waive: Annotated[
+        tuple[str, ...], BeforeValidator(spellings.codes), _written_as("array", "string")
+    ] = Field((), description="Codes of preflight findings that should not stop a start.")
     router: RouterSection = Field(default_factory=RouterSection.model_construct)
+    admin: AdminSection = Field(default_factory=AdminSection.model_construct)
     ports: PortsSection = Field(default_factory=PortsSection.model_construct)
     timeouts: TimeoutsSection = Field(default_factory=TimeoutsSection.model_construct)
     health: HealthSection = Field(default_factory=HealthSection.model_construct)
-
-    def role(self, role: Role) -> RoleSection:
-        section: RoleSection | None = getattr(self, role)
-        return section or RoleSection.model_construct(count=0)
 
 
 SECTIONS: dict[str, type[Section]] = {
     **dict.fromkeys(map(str, Role), RoleSection),
     "transfer": TransferSection,
     "router": RouterSection,
+    "admin": AdminSection,
     "ports": PortsSection,
     "timeouts": TimeoutsSection,
     "health": HealthSection,
+    "rebalance": RebalanceSection,
 }
+# Beside `models`, these are defaults for each. A model's other keys belong in its item.
+SHARED_KEYS = ("transfer", "args", "env", "trust_remote_code")
+OWN_KEYS = tuple(key for key in ModelSection.model_fields if key not in SHARED_KEYS)
 
 
 def json_schema() -> dict[str, Any]:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | TopologyFile.model_json_schema()
+    schema = TopologyFile.model_json_schema()
+    del schema["required"]
+    for model in (schema, schema["$defs"]["ModelSection"]):
+        model["properties"]["rebalance"]["anyOf"].append({"type": "boolean"})
+    return dialect | schema | {"oneOf": [{"required": ["model"]}, {"required": ["models"]}]}

@@ -70,6 +70,40 @@ def seconds(value: Any) -> Any:
     return number(value)
 
 
+def expert_parallelism(value: Any) -> int | str:
+    word = choice(text(number(value)))
+    if word != "auto" and not re.fullmatch(r"[1-9][0-9]{0,3}", word):
+        raise ValueError(f"expected auto or a number from 1, which is off, got {describe(value)}")
+    return "auto" if word == "auto" else int(word)
+
+
+def codes(value: Any) -> Any:
+    """A list, or text with commas."""
+    words = re.split(r"[,;\s]+", value.strip(" ,;")) if isinstance(value, str) else value
+    return [choice(text(word)) for word in words] if isinstance(words, list | tuple) else words
+
+
+def variable(value: Any) -> str:
+    """`NAME`, `$NAME`, `${NAME}`, `env:NAME` or `{env: NAME}`. Errors never quote it."""
+    written = value.get("env") if isinstance(value, Mapping) and len(value) == 1 else value
+    name = r"([A-Za-z_]\w{0,127})"
+    match = isinstance(written, str) and re.fullmatch(
+        rf"\${name}|\$\{{{name}\}}|env: ?{name}|([A-Z_][A-Z0-9_]{{0,127}})", written.strip(), re.A
+    )
+    if not match:
+        raise ValueError(
+            "expected the name of an environment variable, such as $PDSERVE_API_KEY. "
+            "The key itself does not belong in a file"
+        )
+    return str(match[match.lastindex or 0])
+
+
+def switched(value: Any) -> Any:
+    """A section that may be written as true or false instead."""
+    on = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+    return {} if on is True else None if on is False else value
+
+
 def host(value: Any) -> str:
     result = text(value).strip().removeprefix("[").removesuffix("]").lower()
     with contextlib.suppress(ValueError):
@@ -96,7 +130,7 @@ def ib_device(value: Any) -> str:
         except (ValueError, RecursionError):
             raise ValueError('expected JSON such as {"0": "mlx5_0", "1": "mlx5_1"}') from None
     if not isinstance(value, Mapping):
-        return _devices(value)
+        return "auto" if choice(value) == "auto" else _devices(value)
     if not value or not all(re.fullmatch(r"[0-9]{1,4}", str(gpu)) for gpu in value):
         raise ValueError("a mapping goes from GPU ids to devices, such as {0: mlx5_0, 1: mlx5_1}")
     return json.dumps({int(gpu): _devices(devices) for gpu, devices in value.items()})

@@ -40,7 +40,7 @@ def devices_of(spec):
 def test_a_cuda_prefill_exactly(plan):
     made = plan(prefill={"tp": 2, "args": "--enable-metrics"}, gpu_budget=4, trust_remote_code=True)
     spec = made.process("prefill-0")
-    nccl = made.ports["prefill-0"].nccl
+    nccl = made.workers["prefill-0"].launch.ports.nccl
     assert " ".join(spec.argv[1:]) == (
         "serve --model-path org/tiny --served-model-name tiny --host 127.0.0.1 --port 30000 "
         f"--nccl-port {nccl} --tp-size 2 --base-gpu-id 0 --trust-remote-code "
@@ -51,7 +51,7 @@ def test_a_cuda_prefill_exactly(plan):
     assert spec.env["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
     assert spec.env["SGLANG_HOST_IP"] == "127.0.0.1"
     assert "SGLANG_PLATFORM" not in spec.env
-    assert (spec.ports, spec.unresolved) == ((30000, 8998, nccl), ("--model-path",))
+    assert (spec.ports, spec.unresolved) == ((30000, 8998, nccl), ("--model-path", "--ep-size"))
     assert devices_of(made.process("decode-0")) == ["2"]
 
 

@@ -12,7 +12,7 @@ import pdserve
 
 def test_version_schema_and_validate(cli):
     assert cli.run("--version").stdout == f"pdserve {pdserve.__version__}\n"
-    assert json.loads(cli.run("schema").stdout)["required"] == ["model"]
+    assert json.loads(cli.run("schema").stdout)["oneOf"][0] == {"required": ["model"]}
     assert cli.json("validate", cli.topology())["ok"]
     bad = cli.topology(decode={"count": -1}, devise="cpu")
     assert [p["key"] for p in cli.json("validate", bad, code=2)["problems"]] == [

@@ -38,6 +38,12 @@ class Engine:
         self._prefills: dict[str, dict[str, Any]] = {}
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
 
+    def switch_role(self, role: str) -> None:
+        """As in SGLang, its end of every transfer is made anew, but its bootstrap server stays."""
+        self.settings.mode = role
+        self._identity = secrets.token_hex(8)
+        self._prefills.clear()
+
     async def generate(
         self, prompt: list[int], count: int, body: dict[str, Any]
     ) -> AsyncGenerator[tuple[int, float], None]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 KINDS = (
     *("crash", "stall", "spin", "broken-kv", "failing-kv", "corrupt-kv"),
-    *("flood-log", "stray-child", "ignore-term"),
+    *("flood-log", "stray-child", "ignore-term", "no-switch"),
 )
 
 

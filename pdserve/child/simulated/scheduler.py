@@ -49,6 +49,7 @@ class Scheduler:
         self._woken = asyncio.Event()
         self._idle = True
         self._prefilled = self._steps = 0
+        self._prefill_seconds = 0.0
         self._beat = time.time()
 
     async def admit(self, job: Job) -> None:
@@ -101,7 +102,9 @@ class Scheduler:
             if share := min(room, len(job.prompt) - job.prefilled):
                 batch.append((job, share))
                 room -= share
+        began = asyncio.get_running_loop().time()
         await self._take((chunk - room) * self._settings.sim_prefill_ms)
+        self._prefill_seconds += asyncio.get_running_loop().time() - began
         self._prefilled += chunk - room
         for job, share in batch:
             job.prefilled += share
@@ -135,6 +138,7 @@ class Scheduler:
             "max_running_requests": self._settings.max_running_requests,
             "token_usage": self._used() / self._settings.max_total_tokens,
             "total_prefill_uncached_tokens": self._prefilled,
+            "total_prefill_busy_us": int(self._prefill_seconds * 1e6),
             "decode_moments": [float(self._steps), 0, 0, 0, 0, 0] if self._steps else None,
             "queues": {"waiting": waiting, "retracted": 0},
             "disaggregation": {

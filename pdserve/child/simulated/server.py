@@ -33,10 +33,11 @@ class _Server:
         self.ending = asyncio.Event()
         self._engine = engine
         self._settings = engine.settings
+        self._info: dict[str, Any] = {}
 
     def app(self) -> web.Application:
         settings = self._settings
-        info = {
+        info = self._info = {
             "model_path": settings.model_path,
             "served_model_name": settings.served_model_name,
             "is_generation": True,
@@ -64,6 +65,8 @@ class _Server:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/loads", self._loads)
         app.router.add_post("/simulate/fault", self._fault)
+        app.router.add_post("/pd_role_switch", self._switch_role)
+        app.router.add_post("/update_weights_from_disk", self._update_weights)
         for path in _ROUTES:
             app.router.add_post(path, self._generate)
         return app
@@ -81,6 +84,22 @@ class _Server:
         except ValueError as error:
             return web.json_response(_error(400, error), status=400)
         return web.json_response({})
+
+    async def _switch_role(self, request: web.Request) -> web.Response:
+        role, refusal = (await request.json()).get("new_role"), None
+        if not self._settings.enable_pd_role_switch or self._engine.faults.has("no-switch"):
+            refusal = "--enable-pd-role-switch is not set on this server"
+        elif self.in_flight:
+            refusal = "instance is not idle; drain all requests before switching"
+        else:
+            self._engine.switch_role(role)
+            self._info["disaggregation_mode"] = role
+        reply = {"success": not refusal, "message": refusal or "ok", "new_role": role}
+        return web.json_response(reply, status=400 if refusal else 200)
+
+    async def _update_weights(self, request: web.Request) -> web.Response:
+        self._info["model_path"] = (await request.json())["model_path"]
+        return web.json_response({"success": True})
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         settings = self._settings
@@ -135,7 +154,7 @@ async def serve(settings: argparse.Namespace, faults: Faults) -> None:
     engine = Engine(settings, faults)
     server = _Server(engine)
     sites = [(server.app(), settings.port)]
-    if settings.mode == "prefill":
+    if settings.mode == "prefill" or settings.enable_pd_role_switch:
         sites.insert(0, (engine.bootstrap_server(), settings.bootstrap_port))
     asyncio.get_running_loop().add_signal_handler(
         signal.SIGTERM, lambda: None if faults.has("ignore-term") else server.ending.set()

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-import functools
 import signal
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
 
+from pdserve.admin import server
 from pdserve.errors import StartError
 from pdserve.host import http, tree
-from pdserve.supervisor import commands, control
+from pdserve.service import restoring
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.publisher import Listener
@@ -18,7 +20,8 @@ from pdserve.supervisor.state import Stop
 from pdserve.supervisor.states import DeploymentState
 from pdserve.supervisor.status import Event, Status
 from pdserve.supervisor.store import Store
-from pdserve.topology.model import SingleNodeTopology
+from pdserve.topology.assignments import Wish
+from pdserve.topology.model import Topology
 
 _EARLY = "the deployment was stopped before it was ready"
 
@@ -27,12 +30,21 @@ class StoppedEarlyError(StartError):
     """It was asked to stop before it was ready."""
 
 
+@dataclass(frozen=True)
+class Start:
+    """All that `up` was given."""
+
+    topology: Topology
+    reset: bool = False  # forget the stored assignments
+    host_file: Path | None = None
+
+
 class Runner:
     """Every method may be called from any thread, and `stop` from a signal handler too."""
 
     def __init__(
         self,
-        topology: SingleNodeTopology,
+        start: Start,
         store: Store,
         listener: Listener = lambda _status, _events: None,
         *,
@@ -44,7 +56,7 @@ class Runner:
             future.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         self.store = store
         self.last_status: Status | None = None
-        self._topology = topology
+        self._start = start
         self._listener = listener
         self._own_process = own_process
         self._stop = Stop.NO
@@ -72,10 +84,17 @@ class Runner:
             with self.store.own(), contextlib.ExitStack() as stack:
                 # Leftovers may hold the ports that the plan is about to check.
                 swept = asyncio.run(tree.end(self.store.leftovers()))
-                plan = stack.enter_context(contextlib.closing(Plan(self._topology)))
-                status = asyncio.run(self._supervise(plan, swept))
+                start, token = self._start, server.token()
+                wish, notes = restoring.restore(start.topology, self.store, reset=start.reset)
+                with restoring.hinting(wish):
+                    plan = Plan(wish.topology, host_file=start.host_file)
+                    stack.callback(plan.close)
+                    notes += [f"ended {swept} processes that an earlier run had left"] * bool(swept)
+                    status = asyncio.run(self._supervise(wish, plan, token, notes))
+                    if status.error:
+                        raise StartError(status.error)
             if not self.ready.done():
-                raise StartError(status.error) if status.error else StoppedEarlyError(_EARLY)
+                raise StoppedEarlyError(_EARLY)
         except BaseException as error:
             failure = StartError(f"cannot start: {error}") if isinstance(error, OSError) else error
             if self.ready.done():
@@ -83,17 +102,14 @@ class Runner:
             self.ready.set_exception(failure)
         return self.done.set_result(None)
 
-    async def _supervise(self, plan: Plan, swept: int) -> Status:
+    async def _supervise(self, wish: Wish, plan: Plan, token: str, notes: list[str]) -> Status:
         async with http.local_session() as session:
-            loop = Loop(plan, self.store, session, self._hear)
-            for warning in plan.warnings:
+            loop = Loop(wish, plan, self.store, session, self._hear)
+            for warning in (*notes, *plan.warnings):
                 loop.warn(warning)
-            if swept:
-                loop.warn(f"ended {swept} processes that an earlier run had left")
             self._running = (asyncio.get_running_loop(), loop)
             loop.stop(self._stop)
-            handle = functools.partial(commands.handle, loop, self._own_process)
-            async with control.listen(self.store, handle):
+            async with server.listen(loop, token, own_process=self._own_process):
                 await loop.run()
             return loop.status()
 

@@ -17,17 +17,16 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from pdserve.admin import wire
 from pdserve.errors import PdserveError, StartError
 from pdserve.host.spec import python_module
-from pdserve.supervisor import control
+from pdserve.service.runner import Runner, Start
 from pdserve.supervisor.publisher import Listener
-from pdserve.supervisor.runner import Runner
 from pdserve.supervisor.status import Event, Status
 from pdserve.supervisor.store import Store
-from pdserve.topology.model import SingleNodeTopology
 
 
-def launch(topology: SingleNodeTopology, store: Store, listener: Listener) -> Status:
+def launch(start: Start, store: Store, listener: Listener) -> Status:
     """Returns once the deployment is ready. Call it from the main thread of a short program."""
     process = subprocess.Popen(
         python_module(__name__, store.name),
@@ -40,12 +39,12 @@ def launch(topology: SingleNodeTopology, store: Store, listener: Listener) -> St
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: process.terminate())
     with contextlib.suppress(BrokenPipeError), process.stdin, process.stdout:
-        pickle.dump(topology, process.stdin)
+        pickle.dump(start, process.stdin)
         process.stdin.flush()
         for message in map(json.loads, process.stdout):
-            if "error" in message:
+            if "detail" in message:
                 process.wait()
-                control.raise_if_error(message)
+                raise wire.error_from_json(message)
             status = Status.model_validate(message["status"])
             if message.get("ready"):
                 return status
@@ -81,7 +80,7 @@ def _main() -> int:
     try:
         status = runner.ready.result()
     except PdserveError as error:
-        send(control.error_to_json(error))
+        send(wire.error_to_json(error)[0])
         return 1
     # Let go of the launcher's standard error, or whoever reads it would wait for us to end.
     try:

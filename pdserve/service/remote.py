@@ -2,27 +2,29 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from pydantic import ValidationError
 
+from pdserve.admin.client import AdminClient
 from pdserve.errors import NotRunningError, PdserveError
 from pdserve.host import tree
-from pdserve.supervisor import control
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
 from pdserve.supervisor.store import Store
 
+T = TypeVar("T")
+
 _PATIENCE = 10.0
 
 
-def _ask(store: Store, timeout: float | None = _PATIENCE, **request: object) -> Any:
+def _ask(store: Store, question: Callable[[AdminClient], T]) -> T:
     """A supervisor holds its lock a little before it listens, and a little after."""
     deadline = time.monotonic() + 6 * _PATIENCE
     while True:
         try:
-            return control.ask(store, request, timeout)
+            return question(AdminClient(store.name))
         except NotRunningError:
             if not store.is_running() or time.monotonic() > deadline:
                 raise
@@ -32,7 +34,7 @@ def _ask(store: Store, timeout: float | None = _PATIENCE, **request: object) -> 
 def status(store: Store) -> Status:
     """From the supervisor if it runs, else as it last recorded it."""
     with contextlib.suppress(NotRunningError):
-        return Status.model_validate(_ask(store, do="status"))
+        return _ask(store, AdminClient.status)
     try:
         last = Status.model_validate_json(store.status_file.read_bytes())
     except (OSError, ValidationError):
@@ -49,6 +51,8 @@ def _abandoned(last: Status) -> Status:
         update={
             "state": DeploymentState.FAILED,
             "pid": None,
+            "admin_url": None,
+            "changes": [],
             "error": f"the supervisor (pid {last.pid}) was killed, and its processes with it",
             "router": last.router.model_copy(update=gone),
             "workers": [w.model_copy(update=gone | {"in_router": False}) for w in last.workers],
@@ -58,16 +62,16 @@ def _abandoned(last: Status) -> Status:
     )
 
 
-def restart(store: Store, ids: Sequence[str]) -> Status:
-    """Returns once they serve again. No ids means every worker."""
-    _ask(store, do="status")
-    return Status.model_validate(control.ask(store, {"do": "restart", "ids": list(ids)}, None))
+def client(store: Store) -> AdminClient:
+    """Once it answers. Raises `NotRunningError` if it does not run."""
+    _ask(store, AdminClient.status)
+    return AdminClient(store.name)
 
 
 def stop(store: Store, *, force: bool) -> bool:
     """Returns once nothing of it runs. False if it was not running."""
     try:
-        exits = tree.identities(_ask(store, do="stop", force=force)["exits"])
+        exits = tree.identities(_ask(store, lambda admin: admin.stop(force=force)))
     except NotRunningError:
         if store.is_running():
             raise PdserveError(f"the supervisor of {store.name} does not answer") from None

@@ -1,0 +1,1 @@
+"""The admin API: its routes, its guard, its server and its client."""

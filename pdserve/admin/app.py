@@ -1,0 +1,44 @@
+"""The admin API as one application."""
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from starlette.types import ASGIApp
+
+from pdserve._version import __version__
+from pdserve.admin import routes, wire
+from pdserve.admin.guard import Guard
+from pdserve.errors import PdserveError, UsageError
+from pdserve.supervisor.loop import Loop
+
+_PUBLIC = ("/docs", "/openapi.json")
+
+
+def build(loop: Loop, token: str, *, own_process: bool) -> ASGIApp:
+    app = FastAPI(
+        title="pdserve",
+        version=__version__,
+        redoc_url=None,
+        # This only tells the OpenAPI page of the token. `Guard` checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+    )
+    app.include_router(routes.router(loop, own_process=own_process))
+
+    @app.exception_handler(PdserveError)
+    async def failed(_: Request, error: PdserveError) -> JSONResponse:
+        return JSONResponse(*wire.error_to_json(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        """FastAPI's own answer quotes the input, which may hold a secret."""
+        lines = [
+            f"{'.'.join(map(str, each['loc'][1:])) or 'body'}: {each['msg']}"
+            for each in error.errors()[:50]
+        ]
+        if "json" not in request.headers.get("content-type", "") and request.method == "POST":
+            lines.append("  Send JSON, with `Content-Type: application/json`.")
+        said = "\n".join(lines).replace("Value error, ", "").encode(errors="replace").decode()
+        return await failed(request, UsageError(said))
+
+    return Guard(app, token, _PUBLIC, uploads=())

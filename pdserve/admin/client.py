@@ -1,0 +1,149 @@
+"""A typed client of the admin API. It needs nothing but the standard library and pydantic."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pdserve.admin import wire
+from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.supervisor.status import Assignment, Assignments, Change, Event, Status
+from pdserve.supervisor.store import Store
+
+if TYPE_CHECKING:
+    from pdserve.topology.model import Topology
+
+_PATIENCE = 30.0  # for what is answered at once
+
+
+class AdminClient:
+    """Operates a running deployment. It holds no connection, so threads can share one.
+
+    `AdminClient()` finds the only deployment on this host, and `AdminClient(name)` a named one;
+    both use its private socket. `AdminClient(url=..., token=...)` uses its port.
+
+    A change raises `ConflictError` if it does not fit, `UsageError` if it is malformed, and
+    `ChangeError` if it failed and was rolled back.
+    """
+
+    def __init__(
+        self, name: str | None = None, *, url: str | None = None, token: str | None = None
+    ) -> None:
+        self._store = None if url else Store.find(name) if name is None else Store(name)
+        self._url = urllib.parse.urlsplit(url or "http://localhost")
+        self._token = token or os.environ.get(wire.TOKEN_VARIABLE) if url else None
+        if (url and name) or self._url.scheme != "http" or not self._url.hostname:
+            raise UsageError("give either a deployment's name, or its `admin_url` (http://...)")
+
+    def status(self) -> Status:
+        return Status.model_validate(self._ask("GET", "status"))
+
+    def assignments(self) -> list[Assignment]:
+        return Assignments.model_validate(self._ask("GET", "assignments")).assignments
+
+    def assign(
+        self, assignments: Sequence[Mapping[str, Any]], *, wait: bool = True, dry_run: bool = False
+    ) -> Change:
+        """Each item is as in `POST /admin/assign-models`."""
+        body = {"assignments": list(map(dict, assignments))}
+        return self._change("assign-models", body, wait, dry_run)
+
+    def scale(
+        self,
+        *,
+        prefill: int | None = None,
+        decode: int | None = None,
+        direct: int | None = None,
+        model: str | None = None,
+        wait: bool = True,
+        dry_run: bool = False,
+    ) -> Change:
+        body = {"model_name": model, "prefill": prefill, "decode": decode, "direct": direct}
+        return self._change("scale", body, wait, dry_run)
+
+    def apply(self, topology: "Topology", *, wait: bool = True, dry_run: bool = False) -> Change:
+        from pdserve.topology.document import to_document
+
+        return self._change("apply", {"topology": to_document(topology)}, wait, dry_run)
+
+    def restart(self, *worker_ids: str) -> Status:
+        """Returns once they serve again. No ids means every worker, in turn."""
+        return Status.model_validate(self._ask("POST", "restart", {"workers": worker_ids}, None))
+
+    def stop(self, *, force: bool = False) -> list[int]:
+        """Begins the stop. Returns the supervisor's pid, if that process will exit."""
+        return list(self._ask("POST", "stop", {"force": force})["exits"])
+
+    def logs(self, worker_id: str, limit: int = 200) -> list[str]:
+        path = f"logs/{urllib.parse.quote(worker_id, safe='')}?limit={limit:d}"
+        return list(self._ask("GET", path)["lines"])
+
+    def events(self, limit: int = 200) -> list[Event]:
+        found = self._ask("GET", f"events?limit={limit:d}")["events"]
+        return [Event.model_validate(each) for each in found]
+
+    @contextlib.contextmanager
+    def follow(self) -> Iterator[Iterator[Event]]:
+        """Gives each event from entering the `with` block until the deployment stops."""
+        with self._request("GET", "events/stream", None, None) as reply:
+            reply.readline()  # it is listening
+            lines = (line for line in reply if line.startswith(b"data: "))
+            yield (Event.model_validate_json(line[6:]) for line in lines)
+
+    def _change(self, path: str, body: object, wait: bool, dry_run: bool) -> Change:
+        path += f"?wait={wait:d}&dry_run={dry_run:d}"
+        return Change.model_validate(self._ask("POST", path, body, None if wait else _PATIENCE))
+
+    def _ask(
+        self, method: str, path: str, body: object = None, timeout: float | None = _PATIENCE
+    ) -> Any:
+        with self._request(method, path, body, timeout) as reply, self._translating():
+            return json.load(reply)
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: object, timeout: float | None
+    ) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Content-Type": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        data = None if body is None else json.dumps(body)
+        connection = http.client.HTTPConnection(self._url.netloc, timeout=timeout)
+        with contextlib.closing(connection), contextlib.ExitStack() as stack:
+            with self._translating():
+                if self._store:
+                    connection.sock = socket.socket(socket.AF_UNIX)
+                    connection.sock.settimeout(timeout)
+                    with wire.socket_address(self._store) as address:
+                        connection.sock.connect(address)
+                connection.request(method, f"/admin/{path}", data, headers)
+                reply = stack.enter_context(connection.getresponse())
+                refusal = None if reply.status == 200 else _refusal(reply)
+            if refusal:
+                raise refusal
+            yield reply
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        name = self._store.name if self._store else f"at {self._url.netloc}"
+        try:
+            yield
+        except TimeoutError:
+            raise PdserveError(
+                f"the supervisor of {name} does not answer\n  If it is suspended, resume it."
+            ) from None
+        except (OSError, http.client.HTTPException, json.JSONDecodeError):
+            raise NotRunningError(
+                f"the deployment {name} is not running\n  Start it with `pdserve up FILE`."
+            ) from None
+
+
+def _refusal(reply: http.client.HTTPResponse) -> PdserveError:
+    try:
+        return wire.error_from_json(json.load(reply))
+    except (ValueError, LookupError, AttributeError):
+        return PdserveError(f"the admin API answered {reply.status} {reply.reason}")

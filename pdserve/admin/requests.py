@@ -1,0 +1,119 @@
+"""The bodies of the admin API's requests, and the edit that each asks for."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pdserve.errors import UsageError
+from pdserve.topology.assignments import Wish
+from pdserve.topology.model import Role
+from pdserve.topology.schema import MAX_MODELS, Name, RoleSection
+
+Count = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class ModelAssignment(_Body):
+    """The whole shape of one model: `num_nodes`, or else its roles as in a topology file."""
+
+    model_name: Name = Field(description="The served name. For a new model, also its source.")
+    num_nodes: Count | None = Field(None, description="Direct workers. 0 unloads the model.")
+    source_type: Literal["huggingface", "local"] | None = None
+    source: Name | None = Field(None, description="A hub id or a folder, if not `model_name`.")
+    revision: Name | None = None
+    prefill: RoleSection | None = None
+    decode: RoleSection | None = None
+    direct: RoleSection | None = None
+    trust_remote_code: bool = Field(False, description="Only if the topology file allows it.")
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        if (self.num_nodes is None) != any(getattr(self, role) for role in Role):
+            raise ValueError("give either num_nodes, or any of prefill, decode and direct")
+        return self
+
+    def edit(self, wish: Wish) -> Wish:
+        keys: dict[str, Any] = {
+            str(role): section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+            for role in Role
+            if (section := getattr(self, role))
+        }
+        known = wish.keys(self.model_name)
+        if self.num_nodes is not None:
+            keys["direct"] = {"count": self.num_nodes, "tp": known.get("direct", {}).get("tp", 1)}
+        loads = any(section.get("count", 1) for section in keys.values())
+        if loads and (self.source or not known):
+            keys["model"] = self._source(real=wish.file.engine == "sglang")
+        if self.revision:
+            keys["revision"] = self.revision
+        if self.trust_remote_code:
+            keys["trust_remote_code"] = True
+        return wish.assign(self.model_name, keys)
+
+    def _source(self, *, real: bool) -> str:
+        source = self.source or self.model_name
+        if self.source_type == "local" or (not self.source_type and source.startswith("/")):
+            try:
+                found = source.startswith("/") and (not real or Path(source).exists())
+            except OSError:
+                found = False
+            if not found:
+                raise UsageError(f"{source}: no such folder\n  Give an absolute path on the host.")
+        elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source, re.ASCII):
+            raise UsageError(
+                f"{source} is not a hub id\n  Write one such as Qwen/Qwen3-8B, or an absolute "
+                "path with source_type local."
+            )
+        return source
+
+
+class AssignModels(_Body):
+    assignments: list[ModelAssignment] = Field(min_length=1, max_length=MAX_MODELS)
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Self:
+        names = [item.model_name for item in self.assignments]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"{twice} is named twice")
+        return self
+
+    def edit(self, wish: Wish) -> Wish:
+        for item in self.assignments:
+            wish = item.edit(wish)
+        return wish
+
+
+class Scale(_Body):
+    """A role that is left out stays as it is."""
+
+    model_name: Name | None = Field(None, description="Default: the only model.")
+    prefill: Count | None = None
+    decode: Count | None = None
+    direct: Count | None = None
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        return {role: count for role in Role if (count := getattr(self, role)) is not None}
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not self.counts:
+            raise ValueError("give a count for prefill, decode or direct")
+        return self
+
+
+class Apply(_Body):
+    topology: dict[str, Any] = Field(description="The keys of a topology file.")
+
+
+class Restart(_Body):
+    workers: list[str] = Field(description="Ids, `router` among them. Empty means every worker.")
+
+
+class StopRequest(_Body):
+    force: bool = Field(False, description="Do not wait for requests in flight.")

@@ -1,0 +1,85 @@
+"""Serves the admin API on a private Unix socket and a loopback port, on the supervisor's loop."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator
+
+from pdserve.admin import wire
+from pdserve.errors import UsageError
+from pdserve.host.files import write_atomically
+from pdserve.supervisor.loop import Loop
+from pdserve.topology.model import LOOPBACK, http_url
+
+
+def token() -> str:
+    given = os.environ.get(wire.TOKEN_VARIABLE)
+    if given and not (given.isascii() and given.isprintable() and given == given.strip()):
+        raise UsageError(f"{wire.TOKEN_VARIABLE} has a character that cannot be sent in a header")
+    return given or secrets.token_urlsafe(32)
+
+
+@contextlib.asynccontextmanager
+async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator[None]:
+    """The caller owns the store, so a socket that is already there is a dead one.
+
+    Both listen at once. Connections wait in their backlogs while FastAPI is imported, which
+    happens beside the workers' start.
+    """
+    store, port = loop.store, loop.plan.ports.admin
+    path = store.folder / wire.SOCKET
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as private, socket.create_server((LOOPBACK, port)) as public:
+        with wire.socket_address(store) as address:
+            private.bind(address)
+        path.chmod(0o600)
+        private.listen(socket.SOMAXCONN)
+        loop.admin_url = http_url(LOOPBACK, port)
+        try:
+            write_atomically(store.token_file, secret)
+        except OSError as error:
+            loop.warn(f"cannot store the admin token: {error.strerror}")
+        over = asyncio.Event()
+        serving = asyncio.create_task(_serve(loop, secret, own_process, [private, public], over))
+        serving.add_done_callback(loop.watch)
+        try:
+            yield
+        finally:
+            over.set()
+            await asyncio.wait([serving])
+            for each in (path, store.token_file):
+                with contextlib.suppress(OSError):
+                    each.unlink()
+
+
+async def _serve(
+    loop: Loop, secret: str, own_process: bool, sockets: list[socket.socket], over: asyncio.Event
+) -> None:
+    await asyncio.to_thread(importlib.import_module, "pdserve.admin.app")
+    import uvicorn
+
+    from pdserve.admin import app
+
+    config = uvicorn.Config(
+        app.build(loop, secret, own_process=own_process),
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=2,
+    )
+    # `Server.serve` would take over the signals, and wake ten times a second.
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup(sockets)
+    try:
+        await over.wait()
+    finally:
+        await server.shutdown(sockets)

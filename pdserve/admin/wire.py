@@ -1,0 +1,49 @@
+"""What the admin API's two ends agree on. It imports nothing heavy."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pdserve.errors import (
+    ChangeError,
+    ConflictError,
+    NotRunningError,
+    PdserveError,
+    StartError,
+    UsageError,
+)
+from pdserve.supervisor.store import Store
+
+TOKEN_VARIABLE = "PDSERVE_ADMIN_TOKEN"
+SOCKET = "admin.sock"
+
+# The narrower kinds come first.
+_KINDS: dict[str, tuple[type[PdserveError], int]] = {
+    "conflict": (ConflictError, 409),
+    "invalid": (UsageError, 422),
+    "rolled_back": (ChangeError, 500),
+    "start_failed": (StartError, 500),
+    "not_running": (NotRunningError, 503),
+    "failed": (PdserveError, 500),
+}
+
+
+def error_to_json(error: PdserveError) -> tuple[dict[str, str], int]:
+    """With its HTTP status."""
+    kind = next(name for name, (cls, _) in _KINDS.items() if isinstance(error, cls))
+    return {"detail": str(error), "kind": kind}, _KINDS[kind][1]
+
+
+def error_from_json(message: dict[str, Any]) -> PdserveError:
+    return _KINDS.get(message.get("kind", ""), _KINDS["failed"])[0](message["detail"])
+
+
+@contextlib.contextmanager
+def socket_address(store: Store) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so it is reached through its open folder."""
+    folder = os.open(store.folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{SOCKET}"
+    finally:
+        os.close(folder)

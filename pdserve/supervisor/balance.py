@@ -1,0 +1,85 @@
+"""When workers should change sides. Pure.
+
+A move needs two things for a whole window: one side is starved, and the other would still have
+slack without the workers that it gives up. After a move the flow is no smaller, so the side that
+was starved cannot pass the second test: steady traffic never moves a worker back.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pdserve.engine.client import Load
+from pdserve.topology.model import Rebalance, Role
+
+_QUEUE = 1.0  # requests waiting for each prefill, at which prefill is starved
+_FULL = 0.9  # of the KV cache or the batch, at which decode is
+_SLACK = 0.8  # the most that a side may be left loaded by giving up workers
+_STEADY = 0.8  # the share of a window's samples that must agree
+
+
+@dataclass(frozen=True)
+class Sample:
+    at: float
+    prefills: int
+    decodes: int
+    prefill_queue: float  # requests for each worker
+    prefill_busy: float  # seconds of work so far, of all together
+    decode_use: float  # 0 to 1
+
+
+@dataclass(frozen=True)
+class Shift:
+    to: Role
+    count: int
+    reason: str
+
+
+def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> Sample:
+    return Sample(
+        at,
+        len(prefills),
+        len(decodes),
+        statistics.fmean(load.queued for load in prefills),
+        sum(load.prefill_seconds for load in prefills),
+        statistics.fmean(map(_own_use, decodes)),
+    )
+
+
+def _own_use(decode: Load) -> float:
+    """A decode sets KV aside for requests that still wait for their prefill. So a starved prefill
+    fills the decodes too, and only the share of the requests that are running counts.
+    """
+    held = decode.running + decode.receiving
+    use = 1.0 if decode.queued else max(decode.kv_use, held / (decode.capacity or math.inf))
+    return use * decode.running / held if held else 0.0
+
+
+def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shift | None:
+    """`samples` are in order of time, and of one unchanged set of workers."""
+    last = samples[-1]
+    if last.at - samples[0].at < bounds.window or last.at - moved_at < bounds.cooldown:
+        return None
+    start = max(i for i, each in enumerate(samples) if last.at - each.at >= bounds.window)
+    window, first = samples[start:], samples[start]
+    busy = (last.prefill_busy - first.prefill_busy) / (last.at - first.at) / last.prefills
+    queue = statistics.fmean(each.prefill_queue for each in window)
+    use = statistics.fmean(each.decode_use for each in window)
+    facts = (
+        f"over {last.at - first.at:.0f} s, prefill was {min(busy, 1):.0%} busy with "
+        f"{queue:.1f} requests waiting for each worker, and decode was {use:.0%} full"
+    )
+    if statistics.fmean(each.prefill_queue >= _QUEUE for each in window) >= _STEADY:
+        count = _spare(last.decodes, max(use, last.decode_use), bounds.min_decode, last.prefills)
+        return Shift(Role.PREFILL, count, facts) if count else None
+    if statistics.fmean(each.decode_use >= _FULL for each in window) >= _STEADY:
+        count = _spare(last.prefills, busy, bounds.min_prefill, last.decodes)
+        return Shift(Role.DECODE, count, facts) if count else None
+    return None
+
+
+def _spare(workers: int, load: float, floor: int, takers: int) -> int:
+    """Half of what it could give, as its own load rises once the other side is freed."""
+    could = workers - max(floor, math.ceil(workers * load / _SLACK))
+    return max(0, min(takers, math.ceil(could / 2)))

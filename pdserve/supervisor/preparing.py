@@ -1,0 +1,74 @@
+"""What comes before a worker's first start: preflight, and its model's files."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from pdserve.supervisor.fetching import fetch
+from pdserve.supervisor.messages import Fetched
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.publisher import Publisher
+from pdserve.supervisor.state import Transition
+from pdserve.supervisor.status import Download
+from pdserve.supervisor.store import Store
+from pdserve.supervisor.tasks import Background, TroubleError
+from pdserve.topology.model import SingleNodeTopology
+
+
+class Preparer:
+    def __init__(
+        self,
+        plan: Plan,
+        store: Store,
+        tasks: Background,
+        publisher: Publisher,
+        post: Callable[[Fetched], None],
+    ) -> None:
+        self._plan, self._store, self._tasks = plan, store, tasks
+        self._publisher, self._post = publisher, post
+        self._downloads: dict[str, Download] = {}
+        self._running: dict[asyncio.Task[None], set[str]] = {}
+
+    @property
+    def download(self) -> Download | None:
+        each = self._downloads.values()
+        done, total = sum(d.done for d in each), sum(d.total for d in each)
+        return Download(done=done, total=total) if each else None
+
+    def begin(self, ids: Collection[str]) -> None:
+        waiting = set(ids)
+        task = self._tasks.run(self._prepare(waiting))
+        self._running[task] = waiting
+        task.add_done_callback(self._running.pop)
+
+    def forget(self, id_: str) -> None:
+        """A download that nobody waits for any more is stopped."""
+        for task, waiting in self._running.items():
+            waiting.discard(id_)
+            if not waiting:
+                task.cancel()
+
+    async def _prepare(self, waiting: set[str]) -> None:
+        workers = self._plan.workers
+        while waiting:
+            each = workers[min(waiting)].launch.model
+            try:
+                await self._fetch(each)
+                error = None
+            except (TroubleError, OSError) as trouble:
+                error = str(trouble)
+            ids = frozenset(id_ for id_ in waiting if workers[id_].launch.model == each)
+            waiting -= ids
+            self._post(Fetched(ids, error))
+
+    async def _fetch(self, each: SingleNodeTopology) -> None:
+        def progress(done: int, total: int) -> None:
+            self._downloads[each.model_name] = Download(done=done, total=total)
+            self._publisher.changed()
+
+        if self._plan.folder(each):
+            return
+        self._publisher.journal(Transition("model", "note", f"fetching {each.model_path}"))
+        try:
+            self._plan.fetched(each, await fetch(each, self._store, progress))
+        finally:
+            self._downloads.pop(each.model_name, None)
