@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdserve.cli.options import Json, print_json
+from pdserve.cli.options import HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,9 +29,7 @@ def run(
     gpus: Annotated[
         str | None, typer.Option(metavar="8xH100", help="Plan for these cards, not this host.")
     ] = None,
-    host_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plan for a host's `doctor --json`.")
-    ] = None,
+    host_file: HostFile = None,
     context: Annotated[
         str | None, _tokens("Default: 8192, or 16384 for GGUF; at most the model's own.")
     ] = None,

@@ -83,7 +83,7 @@ def recognise(name: str) -> Card | None:
 
 def named(name: str) -> Card:
     """As a user types it. `H100-94GB` is refused rather than taken for the 80 GB card."""
-    card = recognise(name)
+    card = recognise(name) or recognise(f"RTX {name}")
     sizes = [int(size) for size in re.findall(r"(?<![a-z0-9])(\d{1,4}) ?gi?b?\b", name.lower())]
     if card and all(0.97 < size * 2**30 / card.memory_bytes < 1.08 for size in sizes):
         return card

@@ -272,7 +272,8 @@ def test_the_choice_for_up(tmp_path):
 def command(*args, code=0):
     """Also fails if a local plan imports anything heavy."""
     script = (
-        "import atexit, os, sys; from pdserve.cli import main\n"
+        "import atexit, os, sys; from pdserve.cli import app, main, plan\n"
+        "app.command('plan')(plan.run)\n"
         "heavy = {'sglang', 'torch', 'transformers', 'numpy', 'httpx', 'aiohttp'}\n"
         "atexit.register(lambda: heavy & set(sys.modules) and os._exit(9)); main()"
     )
