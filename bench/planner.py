@@ -8,6 +8,7 @@ and the models' configs. `--fit` needs SciPy, and prints constants for planner/r
 """
 
 import argparse
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -15,13 +16,15 @@ import importlib.util
 import math
 import re
 import statistics
+import subprocess
 import sys
+import time
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from pdserve.planner import cards
+from pdserve.planner import cards, kernels
 from pdserve.planner.roofline import FITTED, Constants, Roofline
 from pdserve.planner.service import Service
 from pdserve.sizing import dimensions, fit, quantization
@@ -81,6 +84,7 @@ class Row:
     workload: tuple = ()
     tokens_per_second: float = 0
     earlier_runs: int = 0  # of the same prompts, on the same servers
+    ep: int = 1
     poll_steps: int = 0  # --scheduler-recv-interval
 
 
@@ -136,6 +140,7 @@ def silicon_rows(data, left_out):
             row["backend"], model, row["precision"], systems[row["system"]], tp, 0, 1,
             clients, int(row["isl"]), int(row["osl"]), None if own_run else 0.1,
             float(row["silicon_ttft_ms"]), float(row["silicon_tpot_ms"]), held_out,
+            ep=min(number["moe_ep_size"] or 1, tp),
             poll_steps=polls * (30 if clients >= 16 else 10),
         )  # fmt: skip
 
@@ -154,9 +159,14 @@ def shape_of(data, model, precision):
     return dataclasses.replace(dimensions.from_config(config, stored), source=model)
 
 
+def kv_dtype_of(row):
+    """The rows do not say. InferenceMAX's scripts for Blackwell ask for FP8."""
+    return "fp8" if row.precision in ("fp8", "fp4") and row.card.speeds.fp4 else None
+
+
 def predict(data, row, constants=FITTED, waves=WAVES, costs=None, cached=0):
     shape = shape_of(data, row.model, row.precision)
-    kv_dtype = "fp8" if row.precision in ("fp8", "fp4") and row.card.speeds.fp4 else None
+    kv_dtype = kv_dtype_of(row)
     costs = costs or Roofline(
         shape=shape,
         speeds=row.card.speeds,
@@ -281,6 +291,52 @@ def report_order(rows, points, title):
     return all(right)
 
 
+def report_kernels(data, rows):
+    """aiconfigurator's step times under the same model of queues, as `plan` uses them."""
+    covered, tables = [], {}
+    for row in rows:
+        shape = shape_of(data, row.model, "")
+        if row.held_out and row.source in ("sglang", "dstack") and row.precision != "fp4":
+            if (key := (row.model, row.card, row.precision)) not in tables:
+                keys = parse_json(config_file(data, row.model).read_bytes(), row.model)
+                tables[key] = kernels.Kernels(
+                    dataclasses.replace(shape, configs={"config.json": keys}),
+                    row.card.system,
+                    kv_fp8=bool(kv_dtype_of(row)),
+                    weights_fp8=row.precision == "fp8" and not shape.quantization,
+                )
+            with contextlib.suppress(kernels.NotCoveredError):
+                costs = kernels.Measured(tables[key], row.tp, row.ep)
+                covered.append((row, predict(data, row, costs=costs), predict(data, row)))
+    for each in tables.values():
+        each.close()
+    rows, *sources = zip(*covered, strict=True)
+    print(f"\non the {len(rows)} held-out rows that aiconfigurator covers, FP4 aside")
+    for name, points in zip(("aiconfigurator", "roofline"), sources, strict=True):
+        error = errors(rows, points)
+        print(f"  {name:16}TPOT {error['tpot']:6.1%}  TTFT {error['ttft']:6.1%}")
+
+
+def report_time(data):
+    """Against a script that only imports what any command of pdserve does."""
+    plan = [sys.executable, "-m", "pdserve", "plan", "--roofline", "--gpus", "8xH100"]
+    commands = {
+        "plan": [*plan, config_file(data, "Qwen/Qwen3-30B-A3B")],
+        "imports": [sys.executable, "-c", "import typer, psutil"],
+    }
+    times = defaultdict(list)
+    for _ in range(15):
+        for name, argv in commands.items():
+            start = time.perf_counter()
+            subprocess.run(argv, check=True, stdout=subprocess.DEVNULL)
+            times[name].append(time.perf_counter() - start)
+    taken, base = map(statistics.median, times.values())
+    print(
+        f"\na local plan takes {taken:.2f} s, {taken / base:.1f} times importing typer and psutil"
+    )
+    return taken < 1
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -305,6 +361,9 @@ def main():
     met &= report_order(rows, points, "with every prompt new")
     warm = [predict(data, row, constants, waves, cached=cached_share(row)) for row in rows]
     report_order(rows, warm, "with repeated prompts cached")
+    if args.aiconfigurator:
+        report_kernels(data, rows)
+    met &= report_time(data)
     print("\nevery target is met" if met else "\na target is missed")
     return 0 if met else 1
 

@@ -11,6 +11,7 @@ from pdserve.errors import UsageError
 from pdserve.host.inventory import Gpu, Inventory, Link
 from pdserve.planner import cards
 from pdserve.planner.cards import Card, Speeds
+from pdserve.sizing.config import printable
 
 MAX_CARDS = 72  # the largest NVLink domain
 
@@ -81,7 +82,7 @@ def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[Pool]:
     for (name, _, sliced), gpus in kinds.items():
         known = None if sliced else cards.recognise(name)
         memory = min(gpu.memory_bytes for gpu in gpus)
-        card = Card(name, memory, None)
+        card = Card(printable(name) or "GPU", memory, None)
         if known:
             card = Card(known.name, memory, known.speeds, known.switched, known.system)
         pools.append(Pool(card, tuple(gpu.id for gpu in gpus[:most]), inventory, sliced=sliced))

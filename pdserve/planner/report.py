@@ -86,7 +86,10 @@ def _model(plan: Plan) -> Iterator[str]:
         "licence": (shape.licence or "unknown") + (", gated" if shape.gated else ""),
         "servable": f"{verdict}: {plan.support.reason}",
     }
-    yield from (f"  {name:<14}{fact}" for name, fact in facts.items() if fact)
+    for name, fact in facts.items():
+        yield from textwrap.wrap(
+            fact, _WIDTH, initial_indent=f"  {name:<14}", subsequent_indent=" " * 16
+        )
 
 
 def _cache(plan: Plan) -> str:

@@ -35,7 +35,14 @@ def room(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Fit:
 
 
 def runs(shape: Shape, pool: Pool, tp: int, demand: Demand) -> bool:
-    return not tp_problem(shape, tp) and bool(room(shape, pool, tp, demand).fits)
+    return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand).fits)
+
+
+def _problem(shape: Shape, pool: Pool, tp: int, demand: Demand) -> str | None:
+    stored, speeds = shape.quantization or demand.quantization or "", pool.card.speeds
+    if speeds and not speeds.loads_fp8 and "fp" in stored and not shape.gguf_files:
+        return f"SGLang has no {stored} kernels for this card"
+    return tp_problem(shape, tp)
 
 
 def tp_sizes(pool: Pool) -> list[int]:
@@ -44,7 +51,7 @@ def tp_sizes(pool: Pool) -> list[int]:
 
 
 def misfit(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Misfit:
-    if problem := tp_problem(shape, tp):
+    if problem := _problem(shape, pool, tp, demand):
         return Misfit(shape=shape, pool=pool, tp=tp, why=problem)
     found, where = room(shape, pool, tp, demand), "" if pool.on_cpu or tp == 1 else " a card"
     weights = units.size(found.weight_bytes_per_card or 0)

@@ -33,7 +33,8 @@ def obstacle(option: Option) -> str | None:
     if option.hosts > 1:
         return (
             f"It needs {option.hosts} hosts, and a topology runs on one. "
-            "Run batches across them with `pdserve batch run --ray ADDRESS`."
+            "Run batches across them with "
+            f"`pdserve batch run --ray ADDRESS --nodes-per-replica {option.hosts}`."
         )
     narrow = shape.quantization or option.demand.quantization or option.demand.kv_dtype
     if option.pool.on_cpu and narrow:

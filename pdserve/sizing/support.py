@@ -1,6 +1,7 @@
 """Whether SGLang can serve a model, found without importing SGLang."""
 
 import contextlib
+import functools
 import importlib.util
 import re
 from dataclasses import dataclass
@@ -43,12 +44,14 @@ def support(shape: Shape) -> Support:
     return Support(False, f"neither SGLang nor transformers implements {name}")
 
 
-def pinned_architectures() -> set[str]:
+@functools.cache
+def pinned_architectures() -> frozenset[str]:
     """Those of the SGLang release that pdserve pins, for hosts where it is not installed."""
-    return set(Path(__file__).with_name("architectures.txt").read_text().split())
+    return frozenset(Path(__file__).with_name("architectures.txt").read_text().split())
 
 
-def installed_architectures() -> set[str]:
+@functools.cache
+def installed_architectures() -> frozenset[str]:
     """Each of SGLang's model files ends by naming its classes."""
     found: set[str] = set()
     if package := _folder("sglang"):
@@ -56,7 +59,7 @@ def installed_architectures() -> set[str]:
             with contextlib.suppress(OSError):
                 for names in _ENTRY.findall(file.read_bytes()):
                     found.update(re.findall(r"\w+", re.sub(rb"#.*", b"", names).decode()))
-    return found
+    return frozenset(found)
 
 
 def _in_transformers(name: str) -> bool | None:

@@ -61,7 +61,7 @@ def _value(value):
 
 
 def gguf(keys, tensors):
-    data = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    data = bytearray(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys)))
     for key, value in keys.items():
         kind, encoded = _value(value)
         data += _string(key) + struct.pack("<I", kind) + encoded
@@ -69,7 +69,7 @@ def gguf(keys, tensors):
     for name, (kind, *sides) in tensors.items():
         data += _string(name) + struct.pack(f"<I{len(sides)}QIQ", len(sides), *sides, kind, offset)
         offset += int(math.prod(sides) * _BITS[kind] / 8)
-    return File(data, len(data) + offset)
+    return File(bytes(data), len(data) + offset)
 
 
 def llama_gguf(kind, *, parts=1, tokens=("a",), **more):

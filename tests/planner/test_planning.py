@@ -259,7 +259,7 @@ def test_the_choice_for_up(tmp_path):
     for host, device, said in (
         (CPU, "cuda", "no free GPU"),
         (dataclasses.replace(CPU, driver_error="version mismatch"), None, "version mismatch"),
-        (small, None, "--quantization fp8"),
+        (small, None, "It would with 2 cards"),
     ):
         with pytest.raises(UsageError, match=said):
             topology_for(model, host, device=device)
