@@ -93,7 +93,7 @@ def cpu_pool(inventory: Inventory, slots: int = 1) -> Pool | None:
     if not inventory.memory_bytes:
         return None
     cores = (inventory.cpus or 1) / slots
-    speeds = Speeds(memory=min(5 * cores, 80 / slots), bf16=0.02 * cores)
+    speeds = Speeds(memory=min(5 * cores, 80 / slots), bf16=0.05 * cores)
     card = Card("CPU", inventory.memory_bytes // slots, speeds)
     return Pool(card, tuple(range(slots)), inventory, on_cpu=True)
 

@@ -156,10 +156,11 @@ def _width_problem(shape: Shape, part: str, width: int, ranks: int) -> str | Non
 
 
 def auto_ep(shape: Shape, tp: int) -> int:
-    """What `ep: auto` means: as many groups of whole experts as divide evenly, else 1.
+    """What `ep: auto` means on CUDA: as many groups of whole experts as divide evenly, else 1.
 
     Integer and GGUF experts stay at 1, as SGLang does not pass every one of their kernels the map
     of local experts. So do MXFP4's: before Blackwell, EP makes SGLang expand them to 16 bits.
+    The CPU's plain expert kernel crashes on any EP, so do not ask this for a worker there.
     """
     if not shape.experts or shape.family in _WITHOUT_EP:
         return 1

@@ -1,8 +1,8 @@
 """Published dimensions, each under its own config's key names, and what they should come to.
 
 Parameters are those of the model cards and papers, or of the hub's count of the checkpoint. KV
-bytes are published for Llama 3.1, Qwen3-32B, DeepSeek and GPT-2 XL. The others are what the key
-and value projections of transformers' own implementation give.
+bytes are published for Llama 3.1, Qwen3-32B, DeepSeek-V3 and GPT-2 XL. The others are what the
+key and value projections of transformers' own implementation give.
 """
 
 from typing import NamedTuple

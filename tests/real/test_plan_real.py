@@ -22,7 +22,8 @@ def assert_kv_size_is_exact(worker_url, model):
     """For a TP 1 worker with `metrics_keys`: everywhere but in this gauge, the size is rounded."""
     info = http.get(f"{worker_url}/server_info").json()
     metrics = http.get(f"{worker_url}/metrics").text
-    (gib,) = re.findall(r"^sglang:kv_cache_memory_usage_gb\{.*\} (\S+)$", metrics, re.MULTILINE)
+    name = re.escape(info["served_model_name"])  # workers that share the folder show each other's
+    (gib,) = set(re.findall(rf'kv_cache_memory_usage_gb{{.*model_name="{name}".*}} (\S+)', metrics))
     slots = info["max_total_num_tokens"] + info["page_size"]  # one page takes padded writes
     each = value_bytes(info["dtype"], info["kv_cache_dtype"])
     assert float(gib) * 2**30 == slots * read_shape(model, quick=True).kv_bytes(value_bytes=each)
