@@ -1,0 +1,1 @@
+"""The catalogue of faults, and finding the root cause in logs."""

@@ -1,0 +1,107 @@
+"""Every fault that pdserve can name. The data is in `faults/`, a file for each area."""
+
+import difflib
+import functools
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from pdserve.errors import UsageError
+from pdserve.findings import Finding, Severity
+
+_FOLDER = Path(__file__).parent
+
+
+class Handling(StrEnum):
+    PREVENTED = "prevented"
+    REFUSED = "refused"
+    WARNED = "warned"
+    EXPLAINED = "explained"
+
+
+@dataclass(frozen=True)
+class Sign:
+    """Text in a log line, where `*` stands for anything. Unlike a regex, it takes linear time."""
+
+    pieces: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Sign":
+        return cls(tuple(text.split("*")))
+
+    def is_in(self, line: str) -> bool:
+        at = 0
+        for piece in self.pieces:
+            if (at := line.find(piece, at)) < 0:
+                return False
+            at += len(piece)
+        return True
+
+    def __str__(self) -> str:
+        return "*".join(self.pieces)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    code: str
+    area: str
+    severity: Severity
+    cause: str
+    fix: str
+    handling: Handling
+    how: str = ""
+    consequence: bool = False  # it usually follows from another fault
+    signs: tuple[Sign, ...] = ()
+
+
+@functools.cache
+def faults() -> Mapping[str, Fault]:
+    """By code. Of two whose signs fit one line, the earlier is the more specific."""
+    found = {}
+    for path in sorted((_FOLDER / "faults").glob("*.toml")):
+        area = tomllib.loads(path.read_text("utf-8"))
+        for row in area["fault"]:
+            row["severity"], row["handling"] = Severity(row["severity"]), Handling(row["handling"])
+            row["signs"] = tuple(map(Sign.parse, row.get("signs", ())))
+            found[row["code"]] = Fault(area=area["title"], **row)
+    return found
+
+
+@functools.cache
+def harmless() -> tuple[Sign, ...]:
+    signs = tomllib.loads((_FOLDER / "harmless.toml").read_text("utf-8"))["signs"]
+    return tuple(map(Sign.parse, signs))
+
+
+def codes() -> tuple[str, ...]:
+    return tuple(faults())
+
+
+def known_codes(given: Iterable[str]) -> frozenset[str]:
+    """The codes as the catalogue spells them. Raises `UsageError` for one that it lacks."""
+    words = (word for text in given for word in text.replace(",", " ").split())
+    spelled = [word.lower().replace("_", "-") for word in words]
+    for code in spelled:
+        if code not in faults():
+            nearest = difflib.get_close_matches(code[:100], codes(), n=1, cutoff=0.5)
+            hint = f"Did you mean {nearest[0]}? " if nearest else ""
+            raise UsageError(
+                f"no finding has the code {code!r:.60}\n  {hint}docs/troubleshooting.md lists them."
+            )
+    return frozenset(spelled)
+
+
+def finding(
+    code: str, evidence: str, *, severity: Severity | None = None, fix: str | None = None
+) -> Finding:
+    """The catalogue's words, with this case's evidence."""
+    fault = faults()[code]
+    return Finding(
+        code=code,
+        severity=severity or fault.severity,
+        cause=fault.cause,
+        evidence=evidence,
+        fix=fix or fault.fix,
+    )

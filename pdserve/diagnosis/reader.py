@@ -1,0 +1,147 @@
+"""Reads one log, and keeps the first sighting of each fault in each life of its process."""
+
+import collections
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pdserve.diagnosis import lines, sieve, verdicts
+from pdserve.diagnosis.lines import Stamp
+from pdserve.diagnosis.verdicts import Traceback, Verdict
+
+_NEW_LIFE = re.compile(rf"--- [\d-]+ [\d:]+{sieve.NEW_LIFE}")
+# A process that writes one of these has survived what came before.
+_PROGRESS = (b"Load weight ", b"fired up and ready", b"Prefill batch", b"Decode batch")
+_LIVES = 50
+_UNKNOWN = 8  # of each strength, the first and the last so many
+_LOOK_BACK = 300
+
+
+@dataclass(frozen=True)
+class Sighting:
+    verdict: Verdict
+    stamp: Stamp | None  # its own, or the last one before it
+
+
+@dataclass
+class Life:
+    began: Stamp | None = None
+    progress: int = 0  # the last line that shows it
+    sightings: dict[object, Sighting] = field(default_factory=dict)
+
+    def add(self, sighting: Sighting) -> None:
+        verdict = sighting.verdict
+        if verdict.code != verdicts.UNKNOWN:
+            self.sightings.setdefault(verdict.code, sighting)
+            return
+        strength = (verdict.fatal, verdict.marked)
+        key = (strength, re.sub(r"[\da-f]+", "", verdict.quote))
+        old = self.sightings.get(key)
+        if old and old.verdict.line > self.progress:
+            return
+        self.sightings.pop(key, None)
+        self.sightings[key] = sighting
+        alike = [k for k in self.sightings if isinstance(k, tuple) and k[0] == strength]
+        if len(alike) > 2 * _UNKNOWN:
+            survived = (k for k in alike if self.sightings[k].verdict.line < self.progress)
+            del self.sightings[next(survived, alike[_UNKNOWN])]
+
+
+class Log:
+    def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
+        self.name = name
+        self.lives = collections.deque([Life()], _LIVES)
+        self.zone: int | None = None  # of its local times, if it shows it
+        self.dated: Stamp | None = None  # any with a year
+        self._first = skipped_lines + 1  # the number of the block's first line
+        self._stamp: Stamp | None = None
+        self._stamped = 0  # lines up to this number have been searched for a stamp
+        self._last_line = b""
+        self._traceback: tuple[Traceback, Stamp | None] | None = None
+        for count, block in enumerate(blocks):
+            if not count:
+                self._find_zone(block)
+            self._read(block)
+        self._end_traceback()
+
+    def _find_zone(self, block: bytes) -> None:
+        previous = None
+        for raw in block.split(b"\n", _LOOK_BACK)[:_LOOK_BACK]:
+            line = lines.parse(raw[:400].decode(errors="replace"))
+            for stamp in filter(None, (line.collected, line.stamp)):
+                self._compare(previous, stamp)
+                previous = stamp
+
+    def _compare(self, previous: Stamp | None, stamp: Stamp) -> None:
+        self.dated = stamp if stamp.dated else self.dated
+        if previous and self.zone is None:
+            self.zone = lines.zone_between(previous, stamp)
+
+    def _read(self, block: bytes) -> None:
+        rows = block.split(b"\n")
+        unread = self._follow_traceback(rows, 0)
+        since = 0  # rows before this one have been searched for progress
+        for index in sieve.suspects(block):
+            if index >= unread:
+                self._note_progress(b"\n".join(rows[since:index]), since)
+                self._catch_up(rows, index)
+                self._take(rows, index)
+                since = unread = self._follow_traceback(rows, index + 1)
+        self._note_progress(b"\n".join(rows[since:]) if since else block, since)
+        self._catch_up(rows, len(rows))
+        self._last_line = rows[-2][:1000] if len(rows) > 1 else b""
+        self._first += len(rows) - 1
+
+    def _note_progress(self, text: bytes, index: int) -> None:
+        if (at := max(map(text.rfind, _PROGRESS))) >= 0:
+            self.lives[-1].progress = self._first + index + text.count(b"\n", 0, at)
+
+    def _catch_up(self, rows: list[bytes], index: int) -> None:
+        """Finds the last stamp before a row, since tracebacks have none of their own."""
+        for raw in reversed(rows[max(0, index - _LOOK_BACK, self._stamped - self._first) : index]):
+            line = lines.parse(raw[:400].decode(errors="replace"))
+            if stamp := line.collected or line.stamp:
+                self._stamp = stamp
+                break
+        self._stamped = self._first + index - 1
+
+    def _follow_traceback(self, rows: list[bytes], index: int) -> int:
+        # What follows the block's last newline is no line.
+        while self._traceback and index < len(rows) - (not rows[-1]):
+            self._take(rows, index)
+            index += 1
+        return index
+
+    def _take(self, rows: list[bytes], index: int) -> None:
+        number = self._first + index
+        # A progress bar redraws after a carriage return, and an error may follow on its line.
+        for raw in rows[index].decode(errors="replace").rstrip("\r").split("\r"):
+            if "%|" in raw and raw.endswith("]"):
+                continue
+            line = lines.parse(raw)
+            if stamp := line.collected or line.stamp:
+                self._compare(self._stamp, stamp)
+                self._stamp = stamp
+            if _NEW_LIFE.match(line.text):
+                self._end_traceback()
+                self.lives.append(Life(line.stamp))
+                continue
+            if self._traceback:
+                if self._traceback[0].takes(number, line):
+                    continue
+                if not self._traceback[0].is_open(number):
+                    self._end_traceback()
+            if verdicts.TRACEBACK in line.text and not verdicts.quotes_a_user(line.text):
+                before = rows[index - 1][:1000] if index else self._last_line
+                intro = lines.parse(before.decode(errors="replace")).text
+                self._traceback = Traceback(number, intro, line.text), self._stamp
+            elif verdict := verdicts.judge(number, line.text):
+                self.lives[-1].add(Sighting(verdict, self._stamp))
+            else:
+                self._note_progress(rows[index], index)
+
+    def _end_traceback(self) -> None:
+        if self._traceback:
+            (traceback, stamp), self._traceback = self._traceback, None
+            if verdict := traceback.verdict():
+                self.lives[-1].add(Sighting(verdict, stamp))
