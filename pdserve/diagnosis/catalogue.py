@@ -53,6 +53,7 @@ class Fault:
     handling: Handling
     how: str = ""
     consequence: bool = False  # it usually follows from another fault
+    restates: tuple[str, ...] = ()  # after one of these codes, it only says the same less exactly
     signs: tuple[Sign, ...] = ()
 
 
@@ -65,6 +66,7 @@ def faults() -> Mapping[str, Fault]:
         for row in area["fault"]:
             row["severity"], row["handling"] = Severity(row["severity"]), Handling(row["handling"])
             row["signs"] = tuple(map(Sign.parse, row.get("signs", ())))
+            row["restates"] = tuple(row.get("restates", ()))
             found[row["code"]] = Fault(area=area["title"], **row)
     return found
 

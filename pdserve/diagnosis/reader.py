@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pdserve.diagnosis import lines, sieve, verdicts
+from pdserve.diagnosis import catalogue, lines, sieve, verdicts
 from pdserve.diagnosis.lines import Stamp
 from pdserve.diagnosis.verdicts import Traceback, Verdict
 
@@ -32,7 +32,16 @@ class Life:
     def add(self, sighting: Sighting) -> None:
         verdict = sighting.verdict
         if verdict.code != verdicts.UNKNOWN:
-            self.sightings.setdefault(verdict.code, sighting)
+            # A Rust panic gives its place on one line, and its message on the next.
+            key, last = next(reversed(self.sightings.items()), (None, None))
+            if (
+                last
+                and "panicked at" in last.verdict.quote
+                and last.verdict.line + 1 == verdict.line
+            ):
+                del self.sightings[key]
+            if not any(map(self.sightings.get, catalogue.faults()[verdict.code].restates)):
+                self.sightings.setdefault(verdict.code, sighting)
             return
         strength = (verdict.fatal, verdict.marked)
         key = (strength, re.sub(r"[\da-f]+", "", verdict.quote))

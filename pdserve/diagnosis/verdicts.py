@@ -11,7 +11,17 @@ from pdserve.diagnosis.lines import Line
 UNKNOWN = "unknown-error"
 TRACEBACK = "Traceback (most recent call last)"
 # Every line that `_FATAL` or `_ERROR` matches has one of these, digits aside.
-MARKS = (TRACEBACK, "rror", "ERROR", "FATAL", "CRITICAL", "xception", "panicked at", "E :.", "F :.")
+MARKS: tuple[str, ...] = (
+    TRACEBACK,
+    "rror",
+    "ERROR",
+    "FATAL",
+    "CRITICAL",
+    "xception",
+    "panicked at",
+    "E :.",
+    "F :.",
+)
 MARKS += ("terminate called", "Killed", "core dumped")
 
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]{0,200}(: .*|:)?")

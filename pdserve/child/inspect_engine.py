@@ -1,0 +1,62 @@
+"""Answers what only an import can: `python -m pdserve.child.inspect_engine flags|nixl|mooncake`.
+
+The answer is JSON on a line that begins with `answer `, since the imports print too.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+_BACKENDS = {"mooncake": "mooncake.engine", "nixl": "nixl._api"}
+
+
+def describe(parser: argparse.ArgumentParser) -> list[dict[str, Any]]:
+    flags = []
+    for action in parser._actions:
+        # Any other type is a function, which may turn a value into one of the choices.
+        kind = {None: "str", str: "str", int: "int", float: "float"}.get(action.type)  # type: ignore[arg-type]
+        choices = [str(each) for each in action.choices or ()] if kind == "str" else []
+        if action.option_strings:
+            names = list(action.option_strings)
+            flags.append({"names": names, "nargs": action.nargs, "type": kind, "choices": choices})
+    return flags
+
+
+def _flags() -> list[dict[str, Any]]:
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()  # they add choices
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser(conflict_handler="resolve")
+    parser.add_argument("--model-type")  # `sglang serve` takes this one out before it parses
+    ServerArgs.add_cli_args(parser)
+    return describe(parser)
+
+
+def _import_error(module: str) -> str | None:
+    try:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            if "libcud" not in str(error):
+                raise
+            importlib.import_module("torch")  # as a worker has: it brings CUDA's libraries
+            importlib.import_module(module)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def main() -> None:
+    question = sys.argv[1]
+    answer = _flags() if question == "flags" else _import_error(_BACKENDS[question])
+    print(f"\nanswer {json.dumps(answer)}", flush=True)
+    os._exit(0)  # unloading these libraries takes seconds
+
+
+if __name__ == "__main__":
+    main()

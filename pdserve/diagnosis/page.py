@@ -1,0 +1,50 @@
+"""Prints docs/troubleshooting.md: `python -m pdserve.diagnosis.page`."""
+
+import itertools
+import textwrap
+
+from pdserve.diagnosis import catalogue
+
+_HEAD = """\
+# Troubleshooting
+
+Each fault that pdserve can name, under the code that `pdserve doctor` and `pdserve up` print.
+[doctor.md](doctor.md) describes the checks and the reading of logs. In a sign, `*` is any text.
+
+| pdserve | means |
+| --- | --- |
+| prevented | It does not arise under pdserve, or is mended. The fix is for servers run by hand. |
+| refused | `up` stops before any weights load. |
+| warned | `up` says so and goes on, since it cannot be sure. |
+| explained | It shows only at run time, and is then named from the logs. |
+
+The signs of GPU and RDMA faults come from upstream's source and bug reports, and have not been
+provoked on such hardware.
+
+This page is generated from `pdserve/diagnosis/faults/`:
+`python -m pdserve.diagnosis.page > docs/troubleshooting.md`.
+"""
+
+
+def _item(text: str) -> str:
+    return textwrap.fill(
+        text, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def render() -> str:
+    parts = [_HEAD]
+    for area, faults in itertools.groupby(catalogue.faults().values(), lambda fault: fault.area):
+        parts.append(f"## {area}\n")
+        for fault in faults:
+            also = " It is usually a consequence." if fault.consequence else ""
+            lines = [f"### {fault.code}", "", _item(f"**Cause:** {fault.cause}.{also}")]
+            lines += (f"- **Sign:** `{sign}`" for sign in fault.signs)
+            lines.append(_item(f"**Fix:** {fault.fix}"))
+            lines.append(_item(f"**pdserve:** {fault.handling}. {fault.how}"))
+            parts.append("\n".join(lines) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    print(render(), end="")

@@ -1,0 +1,83 @@
+"""Whether the weights, and a prompt's KV cache, fit where the workers are put."""
+
+import collections
+from collections.abc import Iterator
+
+from pdserve.diagnosis.catalogue import finding
+from pdserve.findings import Finding, Severity
+from pdserve.host.inventory import Inventory
+from pdserve.preflight.workers import Worker, size
+from pdserve.sizing import fit
+from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
+
+_MARGIN = 1.1  # sizes are estimates, and a checkpoint may hold layers that are not loaded
+_OFFLOAD = ("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path", "--language-only")
+
+
+def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[Finding]:
+    on_card: dict[int, dict[str, int]] = collections.defaultdict(dict)
+    in_ram = 0
+    for worker, shape in loads:
+        pool = worker.number("--max-total-tokens")
+        card = min((gpu.memory_bytes for gpu in worker.gpus), default=0)
+        if worker.flag("--device") == "cpu":
+            in_ram += fit.loaded_bytes(shape, dtype=worker.flag("--dtype")) or 0
+        elif card and worker.flag(*_OFFLOAD) is None:
+            room = _fit(worker, shape, card)
+            if room.fits is False:
+                yield _too_large(worker, room, card)
+                continue
+            pool = min(filter(None, (pool, room.kv_tokens)), default=None)
+            for gpu in worker.gpus:
+                on_card[gpu.id][worker.id] = room.weight_bytes_per_card or 0
+        context = worker.number("--context-length") or shape.context
+        if worker.role is not Role.DIRECT and pool and context and pool < context:
+            evidence = f"{worker.id} holds about {pool:,.0f} tokens, of a context of {context:,.0f}"
+            yield finding("kv-pool-small", evidence)
+    for gpu in inventory.gpus:
+        if (total := sum(on_card[gpu.id].values())) > 0.9 * gpu.memory_bytes and (
+            len(on_card[gpu.id]) > 1
+        ):
+            yield finding(
+                "weights-do-not-fit",
+                f"{' and '.join(on_card[gpu.id])} put {size(total)} of weights on GPU {gpu.id}, "
+                f"which has {size(gpu.memory_bytes)}",
+                severity=None if total > _MARGIN * gpu.memory_bytes else Severity.WARNING,
+                fix="Each worker has a copy of the weights. Use a smaller model, or more GPUs.",
+            )
+    if inventory.memory_bytes and in_ram > inventory.memory_bytes:
+        yield finding(
+            "host-out-of-memory",
+            f"It would: the weights take {size(in_ram)} of its {size(inventory.memory_bytes)}",
+            severity=Severity.WARNING,
+            fix="Use a smaller model, or fewer workers.",
+        )
+
+
+def _fit(worker: Worker, shape: Shape, card: int) -> fit.Fit:
+    return fit.fit(
+        shape,
+        card_bytes=card,
+        tp=worker.tp,
+        mem_fraction=worker.number("--mem-fraction-static"),
+        dtype=worker.flag("--dtype"),
+        kv_dtype=worker.flag("--kv-cache-dtype"),
+        quantization=worker.flag("--quantization"),
+    )
+
+
+def _too_large(worker: Worker, room: fit.Fit, card: int) -> Finding:
+    weights = room.weight_bytes_per_card or 0
+    certain = weights > _MARGIN * room.usable_bytes
+    fix = None
+    if weights > 0.9 * card:
+        cards = int(weights * worker.tp / (0.85 * card)) + 1
+        fix = f"Raise `tp`: the weights need at least {cards} such GPUs. Or use a quantized model."
+    return finding(
+        "weights-do-not-fit",
+        f"{worker.id} puts {size(weights)} of weights on each GPU, "
+        f"where SGLang may use {size(room.usable_bytes)} of {size(card)}",
+        severity=None if certain else Severity.WARNING,
+        fix=fix,
+    )

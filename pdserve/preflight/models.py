@@ -1,0 +1,113 @@
+"""Whether each model can be had, and divided as the topology asks."""
+
+import shutil
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+
+from pdserve.diagnosis.catalogue import finding
+from pdserve.errors import PdserveError
+from pdserve.findings import Finding, Severity
+from pdserve.preflight import memory
+from pdserve.preflight.subject import Launch, Subject
+from pdserve.preflight.workers import Worker, one_of_each_role, size
+from pdserve.sizing import cache, errors, fit, source
+from pdserve.sizing.shape import Shape
+
+# A cached model costs no request. Any other is about to be downloaded, which is worth a wait.
+_HUB_TIMEOUT = 5
+_OVERRIDES = ("--json-model-override-args", "--decrypted-config-file")
+
+
+def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterator[Finding]:
+    loads: list[tuple[Worker, Shape]] = []
+    downloads: dict[Path, dict[str, int]] = {}
+    for launch, team in teams:
+        if not (shape := (yield from _read(subject, launch, team[0]))):
+            continue
+        if shape.download_bytes and not launch.model_folder:
+            sizes = downloads.setdefault(_hub_cache(team[0].env), {})
+            sizes[launch.topology.model_path] = shape.download_bytes
+        if any(worker.flag(*_OVERRIDES) not in (None, "{}") for worker in team):
+            yield finding("not-checked", f"{shape.source}'s size: an argument changes its config")
+            continue
+        for worker in one_of_each_role(team):
+            yield from _division(shape, worker)
+            yield from _context(shape, worker)
+        loads += ((worker, shape) for worker in team)
+    yield from memory.check(subject.inventory, loads)
+    if subject.local:
+        for folder, sizes in downloads.items():
+            yield from _disk(folder, sizes)
+
+
+def _read(
+    subject: Subject, launch: Launch, worker: Worker
+) -> Generator[Finding, None, Shape | None]:
+    topology = launch.topology
+    model = launch.model_folder or topology.model_path
+    if "://" in model:  # SGLang has loaders for some URLs
+        return None
+    # For another host, this machine's token and cache serve as well as any.
+    env = worker.process.environment()
+    try:
+        return source.read_shape(
+            model, revision=topology.revision, env=env, timeout=_HUB_TIMEOUT, quick=True
+        )
+    except (PdserveError, OSError) as error:
+        evidence = str(error).partition("\n")[0]
+        if not subject.local:
+            yield finding("not-checked", f"the model, from this machine: {evidence}")
+        elif isinstance(error, errors.ModelGatedError):
+            yield finding("model-gated", evidence)
+        elif isinstance(error, errors.ModelMissingError):
+            yield finding("model-missing", evidence)
+        elif isinstance(error, errors.HubUnreachableError):
+            severity = None if cache.is_offline(env) else Severity.WARNING
+            yield finding("hub-unreachable", evidence, severity=severity)
+        else:  # SGLang reads more formats than sizing does
+            yield finding("model-unreadable", evidence, severity=Severity.WARNING)
+    return None
+
+
+def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
+    ep = int(worker.number("--ep-size", "--expert-parallel-size") or 1) or 1
+    if worker.flag("--moe-a2a-backend") not in (None, "none"):
+        ep = worker.tp  # SGLang sets it so
+    ep = ep if shape.experts else 1
+    if why := fit.tp_problem(shape, worker.tp, attention_tp=worker.attention_tp, ep=ep):
+        # These divide the model in ways that sizing does not know.
+        unusual = ("--moe-dense-tp-size", "--moe-dp-size", "--attn-cp-size", "--model-impl")
+        certain = worker.flag(*unusual) is None and (ep == 1 or "heads" in why)
+        good = [str(tp) for tp in (1, 2, 3, 4, 6, 8) if not fit.tp_problem(shape, tp, ep=1)]
+        yield finding(
+            "tp-does-not-divide",
+            f"{worker.role} has tp {worker.tp}, but for {shape.source} {why}",
+            severity=None if certain else Severity.WARNING,
+            fix=f"Use a `tp` of {' or '.join(good)}." if good else None,
+        )
+
+
+def _context(shape: Shape, worker: Worker) -> Iterator[Finding]:
+    asked = worker.number("--context-length")
+    allowed = worker.is_on("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+    if asked and shape.context and asked > shape.context and not allowed:
+        evidence = f"it is {asked:,.0f}, and {shape.source} has {shape.context:,}"
+        yield finding("context-too-long", evidence)
+
+
+def _hub_cache(env: Mapping[str, str]) -> Path:
+    home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
+    return Path(given or f"{home}/hub").expanduser()
+
+
+def _disk(folder: Path, sizes: dict[str, int]) -> Iterator[Finding]:
+    for path in (folder, *folder.parents):
+        try:
+            free = shutil.disk_usage(path).free
+        except OSError:
+            continue
+        if (needed := sum(sizes.values())) > free:
+            evidence = f"{' and '.join(sizes)}: {size(needed)} to download into {folder}"
+            yield finding("disk-full", f"{evidence}, where {size(free)} are free")
+        return

@@ -1,0 +1,29 @@
+"""What preflight judges."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from pdserve.host.inventory import Inventory
+from pdserve.host.spec import ProcessSpec
+from pdserve.topology.model import SingleNodeTopology
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One model. A worker's argv and environment are the truth, not the keys that led to them."""
+
+    topology: SingleNodeTopology  # placed, and with `ib_device: auto` only if there is no NIC
+    backend: Literal["nixl", "mooncake"]
+    processes: Mapping[str, ProcessSpec]  # by worker id
+    model_folder: str | None  # None for a hub model that has not been fetched
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    inventory: Inventory
+    local: bool = True  # False: another host's, so nothing about this machine is judged
+    models: tuple[Launch, ...] = ()  # with none, the host alone is judged
+    ports: tuple[tuple[str, int, str, str], ...] = ()  # host, port, its user, the key that sets it
+    own_gpus: Collection[int] = ()  # held by our own running workers
+    waive: Collection[str] = ()

@@ -1,0 +1,81 @@
+"""Environment variables that spoil a transfer. They are mostly inherited, and long forgotten."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from pdserve.diagnosis.catalogue import finding
+from pdserve.findings import Finding, Severity
+from pdserve.host.inventory import Inventory
+from pdserve.preflight.subject import Launch
+from pdserve.preflight.workers import Worker, one_of_each_role
+from pdserve.topology.model import Role
+
+Env = Mapping[str, str]
+
+
+def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[Finding]:
+    on_cuda = launch.topology.device == "cuda"
+    for worker in one_of_each_role(team):
+        env = worker.env
+        yield from _below(env, "SGLANG_TIMEOUT_KEEP_ALIVE", 60, "keep-alive")
+        if worker.role is Role.DIRECT:
+            continue
+        if env.get("SGLANG_HOST_IP") in ("0.0.0.0", "::", "[::]"):
+            yield _warning("wrong-address", env, "SGLANG_HOST_IP")
+        if on_cuda:
+            yield from allocator(env)
+        if launch.backend == "mooncake":
+            yield from for_mooncake(inventory, env)
+        else:
+            yield from for_nixl(inventory, env, on_cuda=on_cuda)
+
+
+def _warning(code: str, env: Env, name: str, more: str = "") -> Finding:
+    return finding(code, f"{name}={env[name]:.200}{more}", severity=Severity.WARNING)
+
+
+def _below(env: Env, name: str, least: int, code: str) -> Iterator[Finding]:
+    if re.fullmatch(r"[0-9]{1,9}", env.get(name, "")) and int(env[name]) < least:
+        yield _warning(code, env, name)
+
+
+def allocator(env: Env) -> Iterator[Finding]:
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if re.search(r"expandable_segments\s*:\s*true", env.get(name, ""), re.I):
+            yield _warning("expandable-segments", env, name)
+
+
+def for_mooncake(inventory: Inventory, env: Env) -> Iterator[Finding]:
+    """It reads the first three as set or unset, whatever their values."""
+    if "MC_INTRANODE_NVLINK" in env:
+        yield _warning("nvlink-build", env, "MC_INTRANODE_NVLINK")
+    if "MC_FORCE_MNNVL" in env and not inventory.nvlink_fabric:
+        yield _warning("mnnvl-without-fabric", env, "MC_FORCE_MNNVL")
+    if "MC_FORCE_TCP" in env and inventory.gpus:
+        yield _warning("tcp-forced", env, "MC_FORCE_TCP")
+    if env.get("MOONCAKE_PROTOCOL") == "tcp" and inventory.gpus:
+        yield _warning("tcp-forced", env, "MOONCAKE_PROTOCOL")
+    yield from _below(env, "MC_TCP_ENABLE_CONNECTION_POOL", 1, "tcp-ports-exhausted")
+    yield from _below(env, "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", 8192, "tcp-queue-full")
+    yield from _below(env, "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER", 8192, "tcp-queue-full")
+
+
+def for_nixl(inventory: Inventory, env: Env, *, on_cuda: bool) -> Iterator[Finding]:
+    devices = env.get("UCX_NET_DEVICES") or "all"
+    if devices != "all" and not devices.startswith("^"):
+        # An RDMA device is written with its port, and a network interface without.
+        rdma = [word.partition(":")[0] for word in devices.split(",") if ":" in word]
+        absent = sorted(set(rdma) - {device.name for device in inventory.rdma})
+        if absent or len(rdma) == len(devices.split(",")):
+            more = f", and the host has no {', '.join(absent)}" if absent else ""
+            yield _warning("ucx-net-devices", env, "UCX_NET_DEVICES", more)
+    transports = env.get("UCX_TLS") or "all"
+    words = set(transports.lstrip("^").split(","))
+    ipc = bool(words & {"all", "cuda", "cuda_ipc"}) != transports.startswith("^")
+    if on_cuda and not ipc:
+        yield finding(
+            "cuda-ipc",
+            f"UCX_TLS={transports:.200} leaves it out, so the KV cache cannot use NVLink",
+            severity=Severity.WARNING,
+            fix="Unset UCX_TLS, or add cuda_copy and cuda_ipc to it.",
+        )

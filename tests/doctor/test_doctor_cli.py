@@ -1,0 +1,128 @@
+import json
+import stat
+import tarfile
+from pathlib import Path
+
+import pytest
+import typer
+from doctoring import model
+from support import ROOT, write_topology
+from typer.testing import CliRunner
+
+from pdserve.cli import doctor as verb
+from pdserve.diagnosis.redaction import redact
+from pdserve.errors import UsageError
+
+LOGS = Path(__file__).parent / "logs"
+BUSY_HOST = ROOT / "tests/hosts/busy-card.json"
+app = typer.Typer(add_completion=False)
+app.command()(verb.run)
+
+
+def doctor(*args, code=0):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+@pytest.fixture
+def deployment(tmp_path, monkeypatch):
+    """What a failed start leaves behind."""
+    monkeypatch.setenv("PDSERVE_HOME", str(tmp_path / "home"))
+    folder = tmp_path / "home/pd"
+    (folder / "logs").mkdir(parents=True)
+    (folder / "lock").touch()
+    (folder / "status.json").write_text('{"workers": [{"id": "decode-0"}]}')
+    (folder / "logs/decode-0.log").write_bytes((LOGS / "page-decode.txt").read_bytes())
+    (folder / "logs/decode-7.log").write_bytes((LOGS / "flag.txt").read_bytes())
+    return folder
+
+
+def test_a_topology_is_judged_on_another_host(tmp_path):
+    keys = {"prefill": {"gpus": [0]}, "decode": {"gpus": [1]}}
+    file = write_topology(tmp_path, engine="sglang", model=model(tmp_path), **keys)
+    report = json.loads(doctor(file, "--host-file", BUSY_HOST, "--json", code=1))
+    assert set(report["findings"][0]) == {"code", "severity", "cause", "evidence", "fix"}
+    assert len(report["inventory"]["gpus"]) == 4
+    text = doctor(file, "--host-file", BUSY_HOST, "--waive", "gpu-busy")
+    assert "info [gpu-busy]: waived" in text
+    assert "H100" in text
+
+
+def test_logs_default_to_those_of_the_deployment(deployment):
+    report = json.loads(doctor("--logs", "--json"))
+    assert [each["code"] for each in report["findings"]] == ["page-size-mismatch", "child-died"]
+    assert "inventory" not in report
+    assert "[unknown-flag]" in doctor("--logs", deployment)
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ("a.yaml b.yaml", "add --logs"),
+        ("worker.log", "add --logs"),
+        ("--output x", "needs --bundle"),
+        ("--device cpu", "need a topology"),
+        ("--waive gpu-buzy", "gpu-busy"),
+        ("--bundle --logs -", "standard input"),
+    ],
+)
+def test_bad_input(args, said):
+    with pytest.raises(UsageError, match=said):
+        doctor(*args.split())
+
+
+def test_a_bundle_is_private_bounded_and_free_of_secrets(deployment, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "SECRET-inherited")
+    (deployment / "admin-token").write_text("SECRET-admin\n")
+    with (deployment / "logs/decode-0.log").open("a") as log:
+        log.write("filler\n" * 500_000)
+        log.write("ValueError: SECRET-inherited SECRET-admin SECRET-in-file\n")
+    file = write_topology(tmp_path, env={"MY_PASSWORD": "SECRET-in-file", "NCCL_DEBUG": "INFO"})
+    output = tmp_path / "report.tar.gz"
+    assert "SECRET" not in doctor(file, "--bundle", "--output", output, "--json")
+    with tarfile.open(output) as archive:
+        files = {m.name.partition("/")[2]: archive.extractfile(m).read().decode() for m in archive}
+    names = {"doctor.json", "versions.json", "status.json", "topology.yaml", "logs/1-decode-0.log"}
+    assert set(files) == names
+    assert "SECRET" not in "".join(files.values())
+    assert json.loads(files["doctor.json"])["findings"][0]["code"] == "page-size-mismatch"
+    assert json.loads(files["topology.yaml"])["env"] == {"MY_PASSWORD": "***", "NCCL_DEBUG": "INFO"}
+    log = files["logs/1-decode-0.log"]
+    assert len(log) < 2.2e6
+    assert "Page size mismatch" in log
+    assert log.endswith("ValueError: *** *** ***\n")
+    assert stat.S_IMODE(output.stat().st_mode) == 0o600
+    before = output.read_bytes()
+    with pytest.raises(UsageError, match="File exists"):
+        doctor("--bundle", "--output", output)
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "HF_TOKEN=s3cret",
+        "AWS_SECRET_ACCESS_KEY: s3cret",
+        "password: 'a s3cret'",
+        "api_key: |\n    s3cret",
+        "server_args={'api_key': 's3cret', 'port': 1}",
+        '{"evidence": "{\\"api_key\\": \\"s3cret\\"}"}',
+        "sglang serve --api-key s3cret",
+        '["--admin-api-key", "s3cret"]',
+        "- --api-key\n  - s3cret",
+        "--control-plane-api-keys=id:name:admin:s3cret",
+        "Authorization: Bearer s3cret",
+        "https://me:s3cret@proxy:3128",
+        "https://bucket/file?X-Amz-Signature=s3cret&a=1",
+        "using hf_abcdefghijklmnops3cret now",
+        "-----BEGIN RSA PRIVATE KEY-----\ns3cret\n-----END RSA PRIVATE KEY-----",
+    ],
+)
+def test_a_secret_is_known_by_its_shape(text):
+    assert "s3cret" not in redact(text)
+
+
+def test_what_is_no_secret_is_kept():
+    text = "#new-token: 4, token usage: 0.1, max_tokens=5 'api_key': None KeyError: 'x' http://h:1/"
+    assert redact(text) == text
