@@ -16,7 +16,7 @@ _OFFLOAD = ("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path", "--l
 
 
 def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[Finding]:
-    on_card: dict[int, dict[str, int]] = collections.defaultdict(dict)
+    on_card: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
     in_ram = 0
     for worker, shape in loads:
         pool = worker.number("--max-total-tokens")
@@ -30,18 +30,17 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
                 continue
             pool = min(filter(None, (pool, room.kv_tokens)), default=None)
             for gpu in worker.gpus:
-                on_card[gpu.id][worker.id] = room.weight_bytes_per_card or 0
+                on_card[gpu.id].append((worker.id, room.weight_bytes_per_card or 0))
         context = worker.number("--context-length") or shape.context
         if worker.role is not Role.DIRECT and pool and context and pool < context:
             evidence = f"{worker.id} holds about {pool:,.0f} tokens, of a context of {context:,.0f}"
             yield finding("kv-pool-small", evidence)
     for gpu in inventory.gpus:
-        if (total := sum(on_card[gpu.id].values())) > 0.9 * gpu.memory_bytes and (
-            len(on_card[gpu.id]) > 1
-        ):
+        names, total = [id_ for id_, _ in on_card[gpu.id]], sum(n for _, n in on_card[gpu.id])
+        if len(names) > 1 and total > 0.9 * gpu.memory_bytes:
             yield finding(
                 "weights-do-not-fit",
-                f"{' and '.join(on_card[gpu.id])} put {size(total)} of weights on GPU {gpu.id}, "
+                f"{' and '.join(names)} put {size(total)} of weights on GPU {gpu.id}, "
                 f"which has {size(gpu.memory_bytes)}",
                 severity=None if total > _MARGIN * gpu.memory_bytes else Severity.WARNING,
                 fix="Each worker has a copy of the weights. Use a smaller model, or more GPUs.",

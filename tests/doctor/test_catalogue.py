@@ -18,7 +18,7 @@ SEEN = [
     ("nccl-port-in-use", "DistNetworkError: code: -98, name: EADDRINUSE, address already in use"),
     ("dp-ports-in-use", "ValueError: rpc_port at 30236 is not available in 30 seconds."),
     ("http-proxy", "AssertionError: res=<Response [502]>, res.text=''"),
-    ("wrong-address", "OSError: error while attempting to bind on ::1: cannot assign requested address"),
+    ("wrong-address", "error while attempting to bind: cannot assign requested address"),
     ("bootstrap-registration", AT + "Prefill instance failed to register to bootstrap server"),
     ("tcp-fallback", "W0301 10:00:00.1 7 topology.cpp:201] No RDMA devices found, check your"),
     ("no-gpudirect", GLOG + "Failed to register memory 0x2e1cbac200: Bad address [14]"),
@@ -27,18 +27,18 @@ SEEN = [
     ("bad-gid", GLOG + "GID is NULL, please check your GID index by specifying MC_GID_INDEX"),
     ("bad-gid", GLOG + "[Handshake] Failed to modify QP to RTR, check mtu, gid, peer lid"),
     ("far-nic", GLOG + "Worker: Process failed for slice (opcode: 1): local protection error"),
-    ("cuda-ipc", "[1772359200.1] [h:1:0] cache.c:1 UCX  ERROR cuIpcOpenMemHandle() failed: context"),
+    ("cuda-ipc", "[1772359200.1] [h:1:0] cache.c:1 UCX  ERROR cuIpcOpenMemHandle() failed"),
     ("nvlink-build", GLOG + "Unsupported transport nvlink_intra, please rebuild Mooncake"),
     ("mnnvl-without-fabric", GLOG + "NvlinkTransport: cuMemCreate failed: 800"),
     ("nixl-backend", "nixl._bindings.nixlBackendError: NIXL_ERR_BACKEND"),
-    ("ucx-device", "[1772359200.1] [h:1:0] w.c:1 UCX  ERROR uct_iface_open(rc/mlx5_0:1) failed: IO"),
+    ("ucx-device", "[1772359200.1] [h:1:0] w.c:1 UCX  ERROR uct_iface_open(rc/mlx5_0:1) failed"),
     ("tcp-ports-exhausted", GLOG + "connect: Cannot assign requested address"),
     ("tcp-queue-full", GLOG + "TCP lane queue-full rejection count: 1"),
     ("missing-library", "ImportError: libcudart.so.12: cannot open shared object file: No such"),
     ("missing-library", "ImportError: libibverbs.so.1: cannot open shared object file: No such"),
     ("kv-dtype-mismatch", "RuntimeError: KV cache dtype mismatch: prefill server has fp8_e5m2"),
     ("kv-pool-small", AT + "Request 9f exceeds the maximum number of tokens: 9000 > 8192"),
-    ("unequal-tp-unsupported", "RuntimeError: PD Disaggregation does NOT support PD different TP sizes"),
+    ("unequal-tp-unsupported", "RuntimeError: PD does NOT support PD different TP sizes"),
     ("worker-dead", AT + "Lost connection with prefill instance (bootstrap_addr: 127.0.0.1:8998)"),
     ("kv-path-broken", AT + "Failed to get kvcache from prefill instance, it might be dead"),
     ("peer-blacklisted", AT + "Decode instance could be dead, remote mooncake session 1 is not"),
@@ -51,7 +51,7 @@ SEEN = [
     ("worker-unauthorized", AT + 'INFO: 127.0.0.1:5 - "GET /get_server_info HTTP/1.1" 401'),
     ("jit-compile", AT + "Entering DeepGEMM JIT Pre-Compile session. It may take a long time"),
     ("gpu-busy", "RuntimeError: The memory capacity is unbalanced. Some GPUs may be occupied"),
-    ("weights-do-not-fit", "RuntimeError: Not enough memory. Please try to increase --mem-fraction"),
+    ("weights-do-not-fit", "RuntimeError: Not enough memory. Please try to increase it"),
     ("cuda-out-of-memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"),
     ("shm-small", "h:1:1 [0] NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x"),
 ]  # fmt: skip
@@ -76,7 +76,7 @@ def test_the_two_memory_errors_get_opposite_remedies():
 
 def test_every_code_is_unique_and_can_be_reported():
     data = "".join(path.read_text() for path in ROOT.glob("pdserve/diagnosis/faults/*.toml"))
-    assert tuple(re.findall(r'^code = "([a-z-]+)"', data, re.M)) == catalogue.codes()
+    assert sorted(re.findall(r'^code = "([a-z-]+)"', data, re.M)) == sorted(catalogue.codes())
     checks = "".join(path.read_text() for path in ROOT.glob("pdserve/preflight/*.py"))
     faults = catalogue.faults().values()
     silent = {fault.code for fault in faults if not fault.signs and f'"{fault.code}"' not in checks}

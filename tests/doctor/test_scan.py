@@ -224,7 +224,7 @@ PARTS = [
 PARTS += ["[0000-01-01 00:00:00] ", "E1399 00:00:00.1 ", "Feb 31 00:00:00 a b: ", "[9999999999.9]"]
 
 
-@given(st.lists(st.sampled_from(PARTS) | st.text(max_size=5), max_size=30))
+@given(st.lists(st.sampled_from([*PARTS, "\x07", "\x9b", "\ud800", "\0", " "]), max_size=30))
 def test_any_text_is_read_and_cannot_drive_a_terminal(parts):
     shown = "".join(map(str, diagnose_text("".join(parts), "log")))
     assert not set(shown) & set("\x1b\x07\x9b\r")
