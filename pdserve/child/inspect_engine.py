@@ -4,6 +4,7 @@ The answer is JSON on a line that begins with `answer `, since the imports print
 """
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -52,6 +53,7 @@ def _import_error(module: str) -> str | None:
 
 
 def main() -> None:
+    gc.disable()  # imports make millions of objects, and this process is short
     question = sys.argv[1]
     answer = _flags() if question == "flags" else _import_error(_BACKENDS[question])
     print(f"\nanswer {json.dumps(answer)}", flush=True)

@@ -1,9 +1,10 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pdserve.cli.options import Device, Engine, Json, Name, print_json
+from pdserve.cli.options import Device, Engine, HostFile, Json, Name, print_json
 from pdserve.errors import UsageError
 
 
@@ -26,10 +27,7 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="PATH", help="For --bundle.")
     ] = None,
-    host_file: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Judge this inventory instead.", readable=False),
-    ] = None,
+    host_file: HostFile = None,
     waive: Annotated[
         list[str] | None, typer.Option(metavar="CODE", help="Let a finding pass. May be repeated.")
     ] = None,
@@ -65,6 +63,8 @@ def run(
         report = doctor_bundle.pack(request, paths if logs else [], name, output)
     else:
         report = work.explain(paths, name) if logs else work.examine(request)
+    for note in report.notes:
+        print(f"warning: {note}", file=sys.stderr)
     if as_json:
         print_json(report.document())
     else:

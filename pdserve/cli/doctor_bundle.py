@@ -22,7 +22,7 @@ from pdserve.supervisor.store import Store
 
 _PACKAGES = re.compile(r"sgl|smg|nixl|mooncake|torch|flashinfer|transformers|triton|hugging|nvidia")
 _VARIABLES = ("SGLANG_", "MC_", "MOONCAKE_", "UCX_", "NIXL_", "NCCL_", "CUDA_", "PYTORCH_", "HF_")
-_STATE = ("status.json", "events.jsonl", "topology.json", "topology.yaml")
+_STATE = ("status.json", "events.jsonl", "assignments.json")
 
 
 def pack(
@@ -52,7 +52,7 @@ def pack(
         report = work.examine(dataclasses.replace(request, file=None))
     if request.file:
         files["topology.yaml"] = request.file
-    secrets = _secrets(request, report, store)
+    secrets = _secrets(request, store)
     findings = [
         dataclasses.replace(each, evidence=redact(each.evidence, secrets))
         for each in (*scan.diagnose(paths), *report.findings)
@@ -85,18 +85,20 @@ def _versions() -> dict[str, object]:
     }
 
 
-def _secrets(request: work.Request, report: work.Report, store: Store | None) -> set[str]:
+def _secrets(request: work.Request, store: Store | None) -> set[str]:
     specs = [ProcessSpec("", "", ())]  # what is inherited
-    if request.file and report.inventory:
+    keys = [cache.token(os.environ) or ""]
+    if request.file:
         with contextlib.suppress(PdserveError):
-            topology = work.load(request, report.inventory)
-            for model in getattr(topology, "models", (topology,)):
+            topology = work.load(request)
+            keys.append(os.environ.get(topology.api_key_variable or "", ""))
+            for model in topology.models:
                 for role in {worker.role for worker in model.workers}:
                     args = model.args_for(role) + model.router_args
                     specs.append(ProcessSpec("", "", args, model.env_for(role)))
-    found = {secret for spec in specs for secret in spec.secrets()}
-    found.add(cache.token(os.environ) or "")
-    for path in filter(_is_token, store.folder.iterdir() if store else ()):
+    if store:
         with contextlib.suppress(OSError, ValueError):
-            found.add(path.read_text().strip())
-    return found
+            keys.append(store.token_file.read_text().strip())
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            keys.append(os.environ[json.loads(store.status_file.read_bytes())["api_key_variable"]])
+    return {*keys, *(secret for spec in specs for secret in spec.secrets())}

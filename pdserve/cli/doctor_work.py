@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pdserve import preflight
 from pdserve.diagnosis import catalogue, scan
@@ -16,9 +16,7 @@ from pdserve.host import discovery, host_file
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import Launch, Subject, summary
 from pdserve.supervisor.store import Store
-
-if TYPE_CHECKING:
-    from pdserve.topology.model import SingleNodeTopology
+from pdserve.topology.model import Role, Topology
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Report:
     inventory: Inventory | None = None
     about: str = ""
     bundle: Path | None = None
+    notes: Sequence[str] = ()  # what `up --dry-run` would warn of
 
     def document(self) -> dict[str, Any]:
         document: dict[str, Any] = {"findings": list(map(dataclasses.asdict, self.findings))}
@@ -59,44 +58,52 @@ def _count(number: int, noun: str) -> str:
 
 def examine(request: Request) -> Report:
     waive = catalogue.known_codes(request.waive)
-    inventory = host_file.read(request.host_file) if request.host_file else discovery.discover()
-    subject = Subject(inventory=inventory, local=not request.host_file)
     if request.file:
-        subject = _subject(load(request, inventory), subject)
-    subject = dataclasses.replace(subject, waive=waive | set(subject.waive))
+        subject, warnings = _subject(load(request), request.host_file)
+    else:
+        inventory = host_file.read(request.host_file) if request.host_file else discovery.discover()
+        subject, warnings = Subject(inventory=inventory, local=not request.host_file), []
+    findings = preflight.check(dataclasses.replace(subject, waive=waive | set(subject.waive)))
     about = str(request.file or request.host_file or "This host")
-    return Report(preflight.check(subject), inventory, about)
+    return Report(findings, subject.inventory, about, notes=warnings)
 
 
-def load(request: Request, inventory: Inventory) -> "SingleNodeTopology":
-    from pdserve.topology import loader
+def load(request: Request) -> Topology:
+    from pdserve.cli import loading
 
     assert request.file
     if request.file.suffix in (".log", ".gz", ".out", ".err") or request.file.is_dir():
         raise UsageError(f"{request.file} is not a topology file\n  To read logs, add --logs.")
-    return loader.load(
-        request.file,
-        device=request.device,
-        engine=request.engine,
-        env={},
-        count_gpus=lambda: len(inventory.gpus),
+    return loading.read(
+        request.file, device=request.device, engine=request.engine, host=request.host_file
     )
 
 
-def _subject(topology: "SingleNodeTopology", host: Subject) -> Subject:
-    from pdserve.engine import install
+def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str]]:
+    """With the plan's own warnings."""
     from pdserve.supervisor.plan import Plan
 
-    with contextlib.closing(Plan(topology, dry_run=True)) as plan:
-        processes = {id_: plan.process(id_) for id_ in plan.workers}
-    launch = Launch(topology, install.choose_backend(topology), processes, plan.model_folder)
-    ports = [(topology.router_host, topology.router_port, "the router", "router.port")]
-    for worker in topology.workers:
-        ports.append((worker.host, worker.port, worker.worker_id, f"ports.{worker.role}"))
-        if worker.bootstrap_port:
-            ports.append((worker.host, worker.bootstrap_port, worker.worker_id, "ports.bootstrap"))
-    fixed = tuple(ports) if topology.router_port else ()
-    return dataclasses.replace(host, models=(launch,), ports=fixed)
+    with contextlib.closing(Plan(topology, dry_run=True, host_file=host)) as plan:
+        models = []
+        for each in topology.models:
+            placed = {
+                f"{role}_workers": tuple(
+                    plan.workers[w.worker_id].spec for w in each.workers_of(role)
+                )
+                for role in Role
+            }
+            model = dataclasses.replace(plan.site.with_nics(each), **placed)  # type: ignore[arg-type]
+            processes = {w.worker_id: plan.process(w.worker_id) for w in each.workers}
+            models.append(Launch(model, plan.backend(each), processes, plan.folder(each)))
+        surveyed = host or topology.engine == "sglang"
+        subject = Subject(
+            inventory=plan.site.inventory if surveyed else discovery.discover(),
+            local=host is None,
+            models=tuple(models),
+            ports=tuple(plan.ports.fixed),
+            waive=topology.waive,
+        )
+        return subject, plan.warnings
 
 
 def explain(paths: Sequence[Path], name: str | None) -> Report:
@@ -109,11 +116,11 @@ def explain(paths: Sequence[Path], name: str | None) -> Report:
 
 def logs_of(store: Store) -> list[Path]:
     """Without those of workers that only an earlier topology had."""
-    found = sorted(path for path in store.logs.rglob("*.log*") if path.is_file())
+    found = store.log_files()
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         ids = [worker["id"] for worker in json.loads(store.status_file.read_bytes())["workers"]]
-        current = {store.log(id_) for id_ in ids}
-        roles = ("prefill-", "decode-", "direct-")
-        gone = [p for p in found if p not in current and any(role in p.name for role in roles)]
-        return [p for p in found if p not in gone or p.with_suffix("") in current]
-    return found
+        roles = tuple(f"{role}-" for role in Role)
+        gone = [id_ for id_ in found if id_.rpartition("/")[2].startswith(roles) and id_ not in ids]
+        found = {id_: path for id_, path in found.items() if id_ not in gone}
+    both = (file for path in found.values() for file in (Path(f"{path}.1"), path))
+    return list(filter(Path.is_file, both))

@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
@@ -19,7 +19,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"BZh91AY")
 _NOT_LOGS = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".md", ".py", ".sh", ".safetensors")
 
 
-def expand(paths: Iterable[Path]) -> list[Path]:
+def expand(paths: Sequence[Path]) -> list[Path]:
     """Each file once. A folder stands for the logs under it."""
     found: dict[object, Path] = {}
     for path in paths:
@@ -27,6 +27,8 @@ def expand(paths: Iterable[Path]) -> list[Path]:
             found.setdefault(os.path.realpath(file), file)
             if len(found) > MAX_FILES:
                 raise UsageError(f"more than {MAX_FILES:,} files\n  Name the logs themselves.")
+    if paths and not found:
+        raise UsageError(f"there are no logs in {paths[0]}\n  Name the files, or another folder.")
     return list(found.values())
 
 
@@ -38,8 +40,6 @@ def _under(folder: Path) -> list[Path]:
         files += (p for p in paths if p.suffix.lower() not in _NOT_LOGS and p.is_file())
         if len(files) > MAX_FILES:
             break
-    if not files:
-        raise UsageError(f"there are no logs in {folder}\n  Name the files, or another folder.")
     return files
 
 

@@ -70,20 +70,23 @@ def _read(
 
 
 def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
-    ep = int(worker.number("--ep-size", "--expert-parallel-size") or 1) or 1
+    ep: int | None = int(worker.number("--ep-size", "--expert-parallel-size") or 1) or 1
+    if "--ep-size" in worker.process.unresolved:
+        ep = None  # it will be chosen to suit the model
     if worker.flag("--moe-a2a-backend") not in (None, "none"):
         ep = worker.tp  # SGLang sets it so
     ep = ep if shape.experts else 1
     if why := fit.tp_problem(shape, worker.tp, attention_tp=worker.attention_tp, ep=ep):
         # These divide the model in ways that sizing does not know.
         unusual = ("--moe-dense-tp-size", "--moe-dp-size", "--attn-cp-size", "--model-impl")
-        certain = worker.flag(*unusual) is None and (ep == 1 or "heads" in why)
-        good = [str(tp) for tp in (1, 2, 3, 4, 6, 8) if not fit.tp_problem(shape, tp, ep=1)]
+        certain = worker.flag(*unusual) is None
+        auto = ", with `ep: auto`" if shape.experts else ""
+        good = [str(tp) for tp in (1, 2, 3, 4, 6, 8) if not fit.tp_problem(shape, tp)]
         yield finding(
             "tp-does-not-divide",
             f"{worker.role} has tp {worker.tp}, but for {shape.source} {why}",
             severity=None if certain else Severity.WARNING,
-            fix=f"Use a `tp` of {' or '.join(good)}." if good else None,
+            fix=f"Set `tp` to one of {', '.join(good)}{auto}." if good else None,
         )
 
 

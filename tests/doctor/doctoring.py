@@ -4,11 +4,12 @@ import dataclasses
 import json
 import struct
 
+import pytest
 from support import ROOT, write_topology
 
 import pdserve
-from pdserve import preflight
-from pdserve.engine import command
+from pdserve.cli import doctor_work
+from pdserve.engine import install
 from pdserve.host import host_file
 
 CONFIG = {
@@ -52,17 +53,10 @@ def launch(folder, **keys):
     keys = {"engine": "sglang", "gpu_budget": 8} | keys
     keys["model"] = keys.get("model") or model(folder)
     topology = pdserve.load_topology(write_topology(folder, **keys))
-    backend = topology.transfer_backend
-    if backend == "auto":
-        backend = "mooncake" if topology.force_rdma or topology.device == "cpu" else "nixl"
-    setting = command.Setting("sglang", backend, tuple("01234567"), (0, 1), {})
-    local = keys["model"] if keys["model"].startswith("/") else None
-    ports = command.WorkerPorts(1, 2)
-    processes = {
-        worker.worker_id: command.worker_process(topology, worker, ports, setting, local)
-        for worker in topology.workers
-    }
-    return preflight.Launch(topology, backend, processes, local)
+    (folder / "host.json").write_text('{"gpus": [{"name": "any", "memory": "80GB", "count": 8}]}')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(install, "_mooncake_error", lambda: None)
+        return doctor_work._subject(topology, folder / "host.json")[0].models[0]
 
 
 def verdicts(findings):

@@ -49,6 +49,21 @@ def test_a_topology_is_judged_on_another_host(tmp_path):
     assert "H100" in text
 
 
+def test_each_of_several_models_is_judged_where_it_is_placed(tmp_path):
+    folder = model(tmp_path)
+    models = [
+        {"model": folder, "name": "a", "direct": {"count": 1}},
+        {"model": folder, "name": "b", "direct": {"tp": 5}},
+    ]
+    (tmp_path / "two.yaml").write_text(json.dumps({"models": models}))
+    host = ROOT / "tests/hosts/nvswitch.json"
+    assert "one of 1, 2, 3, 4, 6." in doctor(tmp_path / "two.yaml", "--host-file", host, code=1)
+    (tmp_path / "two.yaml").write_text(
+        json.dumps({"models": [models[0], models[0] | {"name": "b"}]})
+    )
+    assert "no errors" in doctor(tmp_path / "two.yaml", "--host-file", BUSY_HOST)
+
+
 def test_logs_default_to_those_of_the_deployment(deployment):
     report = json.loads(doctor("--logs", "--json"))
     assert [each["code"] for each in report["findings"]] == ["page-size-mismatch", "child-died"]

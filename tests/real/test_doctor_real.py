@@ -11,7 +11,7 @@ from support import REAL, write_topology
 import pdserve
 from pdserve.cli import doctor_work
 from pdserve.diagnosis.scan import diagnose
-from pdserve.router.command import router_process
+from pdserve.supervisor.plan import Plan
 
 # One import of SGLang serves every fault: each runs in a fork, with a log of its own.
 PROVOKE = """
@@ -54,11 +54,12 @@ def test_preflight_refuses_what_the_engine_would_and_its_log_says_the_same(tmp_p
     from huggingface_hub import snapshot_download
 
     from pdserve.child.fetch import unwanted
-    from pdserve.supervisor.plan import Plan
 
     folder = snapshot_download(REAL["model"], ignore_patterns=unwanted(["model.safetensors"]))
     base = REAL | MOONCAKE | {"model": folder}
-    sound = write_topology(tmp_path, **base, args="--context 4k --dtype=float32 --enable-metrics")
+    sound = write_topology(
+        tmp_path, **base, args="--context-len 4k --dtype=float32 --enable-metrics"
+    )
     assert examine(sound) == []
 
     runs, plans = [], []
@@ -81,14 +82,10 @@ def test_preflight_refuses_what_the_engine_would_and_its_log_says_the_same(tmp_p
 def test_a_router_whose_metrics_port_is_taken(tmp_path, implementation):
     file = write_topology(tmp_path, router={"implementation": implementation})
     with socket.create_server(("127.0.0.1", 0)) as taken, (tmp_path / "log").open("w") as log:
-        host, port = taken.getsockname()
-        spec = router_process(
-            pdserve.load_topology(file),
-            host=host,
-            port=port,
-            metrics_port=port,
-            key="k",
-            inherited={},
-        )
+        port = taken.getsockname()[1]
+        plan = Plan(pdserve.load_topology(file), dry_run=True)
+        plan.ports.metrics = port
+        spec = plan.process("router")
+        plan.close()
         subprocess.run(spec.argv, env=spec.environment(), stdout=log, stderr=log, timeout=120)
     assert errors(diagnose([tmp_path / "log"])) == ["metrics-port-in-use"]
