@@ -65,4 +65,4 @@ def _excerpt(path: Path, limit: int) -> str:
         # Whole lines only, since half a secret would not be recognised.
         head, end = head.rpartition(b"\n")[0], end[len(head) - limit :].partition(b"\n")[2]
         head += b"\n[%d bytes left out]\n" % (total - len(head) - len(end))
-    return "\n".join(map(plain, (head + end).decode(errors="replace").split("\n")))
+    return plain((head + end).decode(errors="replace"))

@@ -53,6 +53,7 @@ class Fault:
     handling: Handling
     how: str = ""
     consequence: bool = False  # it usually follows from another fault
+    terminal: bool = False  # it stops a start, so one that went on was only trying an option
     restates: tuple[str, ...] = ()  # after one of these codes, it only says the same less exactly
     signs: tuple[Sign, ...] = ()
 

@@ -30,19 +30,23 @@ class Life:
     sightings: dict[object, Sighting] = field(default_factory=dict)
 
     def add(self, sighting: Sighting) -> None:
-        verdict = sighting.verdict
-        if verdict.code != verdicts.UNKNOWN:
-            # A Rust panic gives its place on one line, and its message on the next.
-            key, last = next(reversed(self.sightings.items()), (None, None))
-            if (
-                last
-                and "panicked at" in last.verdict.quote
-                and last.verdict.line + 1 == verdict.line
-            ):
-                del self.sightings[key]
-            if not any(map(self.sightings.get, catalogue.faults()[verdict.code].restates)):
-                self.sightings.setdefault(verdict.code, sighting)
-            return
+        if sighting.verdict.code == verdicts.UNKNOWN:
+            self._add_unknown(sighting, sighting.verdict)
+        else:
+            self._add_known(sighting, sighting.verdict)
+
+    def _add_known(self, sighting: Sighting, verdict: Verdict) -> None:
+        # A Rust panic gives its place on one line, and its message on the next.
+        key, last = next(reversed(self.sightings.items()), (None, None))
+        if last and "panicked at" in last.verdict.quote and last.verdict.line + 1 == verdict.line:
+            del self.sightings[key]
+        fault, old = catalogue.faults()[verdict.code], self.sightings.get(verdict.code)
+        if old and fault.terminal and old.verdict.line < self.progress:
+            del self.sightings[verdict.code]
+        if not any(map(self.sightings.get, fault.restates)):
+            self.sightings.setdefault(verdict.code, sighting)
+
+    def _add_unknown(self, sighting: Sighting, verdict: Verdict) -> None:
         strength = (verdict.fatal, verdict.marked)
         key = (strength, re.sub(r"[\da-f]+", "", verdict.quote))
         old = self.sightings.get(key)

@@ -104,10 +104,10 @@ def _rank(verdict: Verdict, survived: bool) -> _Rank:
     fault = catalogue.faults()[verdict.code]
     if fault.severity is not Severity.ERROR:
         return _Rank[fault.severity.name]
+    if survived and not verdict.marked and (fault.terminal or verdict.code == UNKNOWN):
+        return _Rank.WARNING
     if verdict.code != UNKNOWN:
         return _Rank.CONSEQUENCE if fault.consequence else _Rank.CAUSE
-    if survived and not verdict.marked:
-        return _Rank.WARNING
     return _Rank.CAUSE if verdict.fatal else _Rank.SUSPECT
 
 

@@ -157,6 +157,13 @@ def test_an_error_that_was_survived_is_a_warning_until_it_recurs():
     assert codes(diagnose_text(f"Scheduler hit an exception: {STRANGE}{BUSY}", "log"))
 
 
+def test_an_optional_library_that_was_done_without_is_no_error():
+    absent = "OSError: libx.so: cannot open shared object file\n"
+    ipv6 = "[W301 10:00:00.1 socket.cpp:1] [c10d] errno: 99 - Cannot assign requested address\n"
+    assert codes(diagnose_text(absent + ipv6 + BUSY, "log")) == []
+    assert codes(diagnose_text(absent + BUSY + absent, "log")) == ["missing-library"]
+
+
 def test_a_prompt_that_quotes_an_error_is_no_error():
     line = "[2026-03-01 10:00:00] Receive: obj=Req(text='Traceback (most recent call last): "
     assert diagnose_text(line + "CUDA out of memory')\n", "log") == []
