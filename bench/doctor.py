@@ -1,6 +1,5 @@
 """Diagnosis of a 1 GB log beside `grep`, and preflight beside `pdserve validate`."""
 
-import os
 import random
 import statistics
 import subprocess
@@ -15,7 +14,9 @@ GIGABYTE = 10**9
 ROUNDS = 9
 DIAGNOSE = (
     "import sys, pathlib, pdserve.diagnosis.scan as scan\n"
-    "assert 'cuda-out-of-memory' in [f.code for f in scan.diagnose([pathlib.Path(sys.argv[1])])]"
+    "assert 'cuda-out-of-memory' in [f.code for f in scan.diagnose([pathlib.Path(sys.argv[1])])]\n"
+    # A child's rusage would count the memory of the process that forked it.
+    "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
 )
 GREP = ["grep", "-ciE", "error|traceback|fail|exception|out of memory"]
 
@@ -37,14 +38,10 @@ def flood(rng):
 
 
 def run(argv):
-    """Seconds, and peak memory in MB."""
+    """Seconds, and what it printed."""
     began = time.perf_counter()
-    process = subprocess.Popen(argv, stdout=subprocess.PIPE)  # grep stops early for /dev/null
-    process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = status
-    assert status == 0, argv
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+    output = subprocess.run(argv, check=True, stdout=subprocess.PIPE).stdout
+    return time.perf_counter() - began, output
 
 
 def diagnosis(log, lines):
@@ -57,6 +54,7 @@ def diagnosis(log, lines):
             file.write(b"torch.OutOfMemoryError: CUDA out of memory\n")
         results.append(run([sys.executable, "-c", DIAGNOSE, log]))
     (_, small), (seconds, large) = results
+    small, large = int(small) / 1024, int(large) / 1024
     grep, _ = run([*GREP, log])
     name = f"1 GB, {lines.__name__}"
     harness.verdict(f"{name}: {seconds:.1f} s, against grep's {grep:.1f} s", seconds / grep, 5)

@@ -64,15 +64,18 @@ class Log:
     def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
         self.name = name
         self.lives = collections.deque([Life()], _LIVES)
+        self.empty = True
         self.zone: int | None = None  # of its local times, if it shows it
         self.dated: Stamp | None = None  # any with a year
         self._first = skipped_lines + 1  # the number of the block's first line
         self._stamp: Stamp | None = None
         self._stamped = 0  # lines up to this number have been searched for a stamp
         self._last_line = b""
+        self._progress_signs: tuple[bytes, ...] = ()  # those that this block may hold
         self._traceback: tuple[Traceback, Stamp | None] | None = None
-        for count, block in enumerate(blocks):
-            if not count:
+        for block in blocks:
+            if self.empty and block.strip():
+                self.empty = False
                 self._find_zone(block)
             self._read(block)
         self._end_traceback()
@@ -91,10 +94,11 @@ class Log:
             self.zone = lines.zone_between(previous, stamp)
 
     def _read(self, block: bytes) -> None:
-        rows = block.split(b"\n")
+        rows, sifted = block.split(b"\n"), sieve.Sieve(block)
+        self._progress_signs = tuple(filter(sifted.may_hold, _PROGRESS))
         unread = self._follow_traceback(rows, 0)
         since = 0  # rows before this one have been searched for progress
-        for index in sieve.suspects(block):
+        for index in sifted.suspects():
             if index >= unread:
                 self._note_progress(b"\n".join(rows[since:index]), since)
                 self._catch_up(rows, index)
@@ -106,7 +110,7 @@ class Log:
         self._first += len(rows) - 1
 
     def _note_progress(self, text: bytes, index: int) -> None:
-        if (at := max(map(text.rfind, _PROGRESS))) >= 0:
+        if (at := max(map(text.rfind, self._progress_signs), default=-1)) >= 0:
             self.lives[-1].progress = self._first + index + text.count(b"\n", 0, at)
 
     def _catch_up(self, rows: list[bytes], index: int) -> None:

@@ -4,15 +4,17 @@ A log repeats a few sentences with other numbers. With the digits and hex digits
 has a handful of distinct lines, and only those are searched for the catalogue's signs.
 """
 
-import collections
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 from pdserve.diagnosis import catalogue, verdicts
 
 NEW_LIFE = " pdserve starts "
 _VARIABLE = b"0123456789abcdef"
-_REPEATS = 8  # of one shape in one block: a flood of an error says no more than its first lines
+_FEW = 200  # shapes, for which a search each is quicker than a look at every line
+_REPEATS = 4  # of one shape in one block: a flood of an error says no more than its first lines
 
 
 def _shape(text: str) -> bytes:
@@ -30,24 +32,39 @@ def _needles() -> frozenset[bytes]:
     return frozenset(n for n in found if not any(other in n for other in found - {n}))
 
 
-def suspects(block: bytes) -> Iterator[int]:
-    """Indices into the block's lines, in order."""
-    shapes = block.translate(None, _VARIABLE).split(b"\n")
-    digest = b"\n%b\n" % b"\n".join(set(shapes))
-    wanted = set()
-    for needle in _needles():
-        end = 0
-        while (at := digest.find(needle, end)) >= 0:
-            end = digest.find(b"\n", at)
-            wanted.add(digest[digest.rfind(b"\n", 0, at) + 1 : end])
-    if not wanted:
-        return
-    seen: collections.Counter[bytes] = collections.Counter()
-    traceback, new_life = _shape(verdicts.TRACEBACK), _shape(NEW_LIFE)
-    for index, shape in enumerate(shapes):
-        if shape in wanted:
-            if new_life in shape:
-                seen.clear()
-            seen[shape] += 1
-            if seen[shape] <= _REPEATS or traceback in shape:
-                yield index
+class Sieve:
+    def __init__(self, block: bytes) -> None:
+        self._shapes = block.translate(None, _VARIABLE).split(b"\n")
+        self._digest = b"\n%b\n" % b"\n".join(set(self._shapes))
+
+    def may_hold(self, text: bytes) -> bool:
+        return text.translate(None, _VARIABLE) in self._digest
+
+    def suspects(self) -> list[int]:
+        """Indices into the block's lines, in order."""
+        wanted = self._wanted()
+        if len(wanted) > _FEW or self.may_hold(NEW_LIFE.encode()):
+            return [index for index, shape in enumerate(self._shapes) if shape in wanted]
+        traceback = _shape(verdicts.TRACEBACK)
+        return sorted(
+            index
+            for shape in wanted
+            for index in itertools.islice(
+                self._where(shape), None if traceback in shape else _REPEATS
+            )
+        )
+
+    def _wanted(self) -> set[bytes]:
+        digest, wanted = self._digest, set()
+        for needle in _needles():
+            end = 0
+            while (at := digest.find(needle, end)) >= 0:
+                end = digest.find(b"\n", at)
+                wanted.add(digest[digest.rfind(b"\n", 0, at) + 1 : end])
+        return wanted
+
+    def _where(self, shape: bytes) -> Iterator[int]:
+        index = -1
+        with contextlib.suppress(ValueError):
+            while True:
+                yield (index := self._shapes.index(shape, index + 1))

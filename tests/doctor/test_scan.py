@@ -205,6 +205,10 @@ def test_memory_is_flat_over_long_logs_and_giant_lines(tmp_path):
     assert found.evidence.endswith("CUDA out of memory")
 
 
+def test_an_empty_log_is_not_called_healthy(tmp_path):
+    assert codes(diagnose(written(tmp_path, worker="\n")), "info") == ["not-checked"]
+
+
 def test_what_cannot_be_read_is_bad_input(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "a.zip").write_bytes(b"PK\x03\x04 and so on")
