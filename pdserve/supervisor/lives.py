@@ -14,6 +14,7 @@ from pdserve.engine.client import WorkerClient
 from pdserve.host import http, ports, tree
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child, Exit
+from pdserve.host.relay import relay
 from pdserve.router.client import RouterClient
 from pdserve.router.command import ROUTER
 from pdserve.supervisor import messages as m
@@ -68,6 +69,7 @@ class Life:
         self._heritage = heritage
         self._up = self._hand_over = False
         self._litter = heritage.litter if heritage else []
+        self._resources = contextlib.AsyncExitStack()
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
 
@@ -83,7 +85,8 @@ class Life:
         context, output, crashed = self._context, "", False
         try:
             context.store.start_log(self._id)
-            await self._run()
+            async with self._resources:
+                await self._run()
         except (TroubleError, OSError) as error:
             trouble = isinstance(error, TroubleError)
             context.post(
@@ -168,6 +171,12 @@ class Life:
             context.warn(f"{self._id} is started afresh, as the switch in place failed: {error}")
             await self._clear_away(child)
             self.child = None
+            return
+        worker = self._plan.workers[self._id]
+        if worker.relay_port and (own := worker.launch.ports.bootstrap):
+            await self._resources.enter_async_context(
+                relay(worker.spec.host, worker.relay_port, own)
+            )
 
     async def _until_ending(self) -> None:
         await self._ending.wait()

@@ -37,6 +37,10 @@ class Worker:
     launch: Launch
     recipe: Recipe
     why: str  # it has these GPUs
+    # Decodes remember a prefill by its bootstrap port, and hang if it comes back from being a
+    # decode behind the same one. A running engine cannot change its port, so we lend it another.
+    was_prefill: bool = False
+    relay_port: int | None = None
 
     @property
     def spec(self) -> WorkerSpec:
@@ -45,7 +49,8 @@ class Worker:
     @property
     def bootstrap_port(self) -> int | None:
         """Where decodes find it."""
-        return self.launch.ports.bootstrap if self.spec.role is Role.PREFILL else None
+        is_prefill = self.spec.role is Role.PREFILL
+        return self.relay_port or self.launch.ports.bootstrap if is_prefill else None
 
 
 class Plan:
@@ -150,6 +155,9 @@ class Plan:
         each, spec = self._next_spec(wanted)
         old = self.workers[of]
         self._enter(each, spec, Seat(old.spec.gpu_ids, f"was {of}"), old.launch.ports)
+        heir = self.workers[spec.worker_id]
+        heir.was_prefill = old.spec.role is Role.PREFILL
+        heir.relay_port = self.ports.another() if old.was_prefill else None
         return spec.worker_id
 
     def _next_spec(self, wanted: Wanted) -> tuple[SingleNodeTopology, WorkerSpec]:
@@ -171,9 +179,15 @@ class Plan:
         return Enlist(id_, worker.spec.role, worker.recipe.model, worker.recipe.pool, cards)
 
     def remove(self, id_: str) -> None:
+        self._end_relay(self.workers[id_])
         ports = self.workers.pop(id_).launch.ports
         if all(worker.launch.ports.http != ports.http for worker in self.workers.values()):
             self.ports.release(*ports.all())
+
+    def _end_relay(self, worker: Worker) -> None:
+        if worker.relay_port:
+            self.ports.release(worker.relay_port)
+        worker.was_prefill, worker.relay_port = False, None
 
     def backend(self, each: SingleNodeTopology) -> Backend:
         key = (each.transfer_backend, each.force_rdma)
@@ -196,6 +210,7 @@ class Plan:
         if id_ == ROUTER:
             self.ports.renew_metrics()
         else:
+            self._end_relay(self.workers[id_])
             launch = self.workers[id_].launch
             self.workers[id_].launch = replace(
                 launch, ports=self.ports.renew_bootstrap(launch.ports)

@@ -15,7 +15,8 @@ from pdserve.testing import simulated_topology
 
 def test_the_public_names():
     assert sorted(dir(pdserve)) == [
-        *("AlreadyRunningError", "Deployment", "NotRunningError", "PdserveError"),
+        *("AdminClient", "AlreadyRunningError", "ChangeError", "ConflictError", "Deployment"),
+        *("MultiModelTopology", "NotRunningError", "PdserveError"),
         *("SingleNodeTopology", "StartError", "Status", "TopologyError", "UsageError"),
         *("WorkerSpec", "__version__", "build_single_node_topology", "load_topology", "serve"),
     ]
