@@ -1,0 +1,71 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdserve.engine.client import Load
+from pdserve.supervisor.balance import Sample, decide, sample
+from pdserve.topology.model import Rebalance
+
+BOUNDS = Rebalance(window=10, cooldown=20)
+
+
+def window(prefills, decodes, prefill_work, decode_work, seconds=10):
+    """Traffic that needs so many whole workers of each side. The slower side sets the flow."""
+    flow = min(1, prefills / prefill_work, decodes / decode_work)
+    queue = 9 if prefills / prefill_work == flow < 1 else 0
+    return [
+        Sample(at, prefills, decodes, queue, at * flow * prefill_work, flow * decode_work / decodes)
+        for at in range(seconds + 1)
+    ]
+
+
+def verdict(samples, bounds=BOUNDS, moved_at=-math.inf):
+    shift = decide(samples, bounds, moved_at)
+    return shift and (shift.to, shift.count)
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        ((6, 1), ("prefill", 2)),
+        ((1, 6), ("decode", 2)),
+        ((2, 2), None),  # nobody is starved
+        ((9, 9), None),  # nobody has slack
+        ((0.1, 3), None),  # lopsided, but coping
+    ],
+)
+def test_a_move_needs_one_side_starved_and_slack_on_the_other(work, expected):
+    assert verdict(window(4, 4, *work)) == expected
+
+
+def test_it_waits_for_a_whole_window_and_for_the_cool_down_and_keeps_its_floors():
+    assert verdict(window(4, 4, 6, 1, seconds=9)) is None
+    assert verdict(window(4, 4, 6, 1), moved_at=-9) is None
+    assert verdict(window(4, 4, 6, 1), Rebalance(min_decode=3, window=10)) == ("prefill", 1)
+    assert verdict(window(4, 4, 6, 1), Rebalance(min_decode=4, window=10)) is None
+
+
+def test_a_burst_is_no_reason():
+    assert verdict(window(4, 4, 2, 1)[:6] + window(4, 4, 6, 1)[6:]) is None
+
+
+def test_kv_that_only_waits_for_a_starved_prefill_does_not_make_a_decode_busy():
+    waiting = Load(0, 0, running=2, queued=50, sending=0, receiving=18, capacity=64, kv_use=0.99)
+    prefill = Load(0, 0, running=0, queued=18, sending=0)
+    assert sample(0, [prefill], [waiting]).decode_use == pytest.approx(0.1)
+
+
+@given(st.integers(1, 7), st.floats(0.1, 12), st.floats(0.1, 12))
+def test_steady_traffic_comes_to_rest_and_never_loses_flow(prefills, prefill_work, decode_work):
+    def flow(count):
+        return min(1, count / prefill_work, (8 - count) / decode_work)
+
+    seen = [prefills]
+    while shift := verdict(window(seen[-1], 8 - seen[-1], prefill_work, decode_work)):
+        now = seen[-1] + (shift[1] if shift[0] == "prefill" else -shift[1])
+        assert 1 <= now <= 7
+        assert flow(now) >= flow(seen[-1])
+        assert now not in seen
+        seen.append(now)
