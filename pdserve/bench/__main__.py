@@ -1,0 +1,8 @@
+"""`python -m pdserve.bench` is `pdserve bench`."""
+
+import sys
+
+from pdserve.cli import main
+
+sys.argv.insert(1, "bench")
+main()

@@ -1,0 +1,38 @@
+"""What every command's result has, and its two main files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pdserve._version import __version__
+from pdserve.bench.curves import Curves
+from pdserve.bench.load import Method
+from pdserve.bench.report import files, page
+from pdserve.host.files import write_atomically
+
+Document = dict[str, Any]
+
+
+def heading(kind: str, model: str, simulated: bool, method: Method) -> Document:
+    return {
+        "format": 1,
+        "kind": kind,
+        "pdserve": __version__,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "model": model,
+        "simulated": simulated,
+        "slo_ms": dict(method.slo),
+    }
+
+
+def condensed(warnings: Sequence[str]) -> list[str]:
+    """One of each kind: every round or trial has its own, with other figures."""
+    return list({re.sub(r"[\d.,%]+", "", said)[:40]: said for said in warnings}.values())
+
+
+def publish(document: Document, drawn: Mapping[str, Curves], folder: Path) -> None:
+    document["report"] = str(folder / "report.html")
+    files.write_json(folder / "result.json", document)
+    write_atomically(folder / "report.html", page.render(document, drawn))

@@ -1,0 +1,122 @@
+"""`pdserve bench tune`."""
+
+import dataclasses
+import hashlib
+import math
+import re
+import time
+from pathlib import Path
+
+from pdserve.bench import order, stage
+from pdserve.bench.commands.result import Document, condensed, heading, publish
+from pdserve.bench.options import Options
+from pdserve.bench.report import files
+from pdserve.bench.report.progress import Progress
+from pdserve.bench.tuning import candidates, search
+from pdserve.bench.tuning.journal import Journal
+from pdserve.bench.tuning.outcome import outcome
+from pdserve.bench.tuning.trials import Tuner, at_rate
+from pdserve.bench.workload.sessions import totals
+from pdserve.bench.workload.spec import Workload
+from pdserve.errors import UsageError
+from pdserve.topology.document import to_document
+
+_TRIAL_SECONDS = 30
+
+
+def run(
+    options: Options,
+    path: Path,
+    *,
+    gpus: int | None,
+    tp: str | None,
+    time_budget: str | None,
+    fresh: bool,
+    device: str | None,
+    engine: str | None,
+) -> Document:
+    workload, method = order.check(options)
+    for name in ("concurrency", "speed", "salt"):
+        if getattr(options, name) is not None:
+            raise UsageError(f"tune sets the rate and the salt itself\n  Leave --{name} out.")
+    if not method.slo:
+        raise UsageError("tune needs --slo\n  Such as --slo ttft=500ms,tpot=50ms.")
+    budget = math.inf if time_budget is None else order.seconds(time_budget, "time_budget")
+    deadline, sizes = time.monotonic() + budget, _sizes(tp)
+    topology = stage.read(path, device, engine)
+    pinned = sorted({gpu for w in topology.workers if w.pinned for gpu in w.gpu_ids})
+    pinned = pinned if all(worker.pinned for worker in topology.workers) else []
+    allowed = len(pinned) or topology.total_gpu_budget
+    if gpus and gpus > allowed:
+        raise UsageError(f"--gpus {gpus}: {path} allows {allowed}\n  Raise its gpu_budget or gpus.")
+    if not (workload.requests or workload.duration):
+        workload = dataclasses.replace(workload, duration=_TRIAL_SECONDS)
+    simulated, progress = topology.engine == "simulated", Progress()
+    source = None if simulated else topology.model_path
+    whole = dataclasses.replace(options, requests=None)  # a trace is read to its end
+    with order.completed(whole, workload, method, source, topology.revision) as (workload, method):
+        workload = dataclasses.replace(workload, concurrency=None)
+        layouts, why = candidates.ordered(
+            topology, gpus or allowed, sizes, _mean_lengths(workload), method.slo
+        )
+        if not layouts:
+            raise UsageError(f"--tp {tp}: no worker of that size fits in {gpus or allowed} GPUs")
+        if why:
+            progress.say(f"the layouts are in order by rule of thumb, since {why}")
+        if options.dry_run:
+            return {"layouts": [str(layout) for layout in layouts]}
+        folder = options.out or Path(f"{path.stem}-tune")
+        files.prepare(folder)
+        keys = to_document(topology)
+        about = [keys, _fingerprint(workload), method.slo, method.api, method.extra_body]
+        journal = Journal(folder / "journal.json", [*about, gpus or allowed, sizes], fresh=fresh)
+        if journal.trials:
+            progress.say(f"resuming after {len(journal.trials)} trials, from {folder}")
+        tuner = Tuner(keys, pinned, workload, method, journal, progress, deadline)
+        ending = tuner.search(layouts)
+    own = {"gpus": gpus, "tp": tp, "time_budget": time_budget, "device": device, "engine": engine}
+    document: Document = heading("tune", topology.model_name, simulated, method) | {
+        "workload": order.described(options, workload, paced=False),
+        **outcome(layouts, journal, ending),
+        "interrupted": ending == "interrupted",
+        "starts": tuner.stage.starts,
+        "reshapes": tuner.stage.reshapes,
+        "topology": None,
+        "reproduce": order.command(["tune", str(path)], options, own),
+    }
+    document["warnings"] = condensed(document["warnings"])
+    winner = folder / "best.yaml"
+    if top := search.best(journal.trials):
+        comment = f"The best layout that tune found: {top.rate:.3g} requests/s within the SLO."
+        files.write_topology(winner, tuner.keys_for(top.layout), comment)
+        document["topology"] = str(winner)
+    rows = (
+        files.summary_row(
+            summary, **{k: t[k] for k in ("layout", "gpus", "rate_per_s", "sustained")}
+        )
+        for t in document["trials"]
+        if (summary := t["summary"])
+    )
+    files.write_csv(folder / "summary.csv", rows)
+    publish(document, {str(top.layout): journal.curves} if top else {}, folder)
+    return document
+
+
+def _sizes(text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,3}([, ]+[1-9]\d{0,3})*", text.strip()):
+        raise UsageError(f"--tp: cannot read {text[:40]!r}\n  Write it as 1,2,4.")
+    return sorted({int(size) for size in re.findall(r"\d+", text or "")}) or None
+
+
+def _mean_lengths(workload: Workload) -> tuple[int, int]:
+    sample = totals(at_rate(dataclasses.replace(workload, requests=1000), 1))
+    return max(1, (sample.input_tokens or 0) // 1000), max(1, (sample.output_tokens or 0) // 1000)
+
+
+def _fingerprint(workload: Workload) -> str:
+    """A trace by its content. The first rate is only where the search begins."""
+    content = None
+    if workload.spool:
+        with Path(workload.spool).open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+    return repr(dataclasses.replace(workload, spool=content, rate=None))

@@ -1,0 +1,142 @@
+"""Starts each topology in turn, and gives them all the same rounds of load."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pdserve.bench import rival, stage, verdict
+from pdserve.bench.layout import Layout
+from pdserve.bench.load import Load, Method, Run
+from pdserve.bench.report.progress import Progress
+from pdserve.bench.workload.spec import Workload
+from pdserve.errors import PdserveError, UsageError
+from pdserve.topology.document import to_document
+from pdserve.topology.model import SingleNodeTopology
+
+
+@dataclass
+class Entrant:
+    name: str
+    keys: dict[str, Any] = field(repr=False)
+    layout: Layout
+    rival_of: "Entrant | None" = None
+    gpu_ids: list[int] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    error: str | None = None
+
+
+def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) -> list[Entrant]:
+    if len({topology.engine for topology in topologies}) > 1:
+        raise UsageError("one file is simulated and another is not\n  Give them one --engine.")
+    names = [file.stem for file in files]
+    if len(set(names)) < len(names):
+        names = [
+            f"{file} ({n})" if files.count(file) > 1 else str(file)
+            for n, file in enumerate(files, 1)
+        ]
+    found = [
+        Entrant(name, to_document(topology), Layout.of(topology.workers))
+        for name, topology in zip(names, topologies, strict=True)
+    ]
+    if len(found) > 1:
+        return found
+    [only] = found
+    if not only.layout.split:
+        raise UsageError(
+            f"{files[0]} is already undivided, so there is no rival to build\n"
+            "  Give a second file, or let `pdserve bench tune` try the splits."
+        )
+    layout = rival.undivided(only.layout)
+    name = "rival" if only.name == "undivided" else "undivided"
+    return [only, Entrant(name, rival.reshaped(only.keys, layout), layout, only)]
+
+
+def visits(count: int, rounds: int, passes: int) -> list[tuple[int, list[int]]]:
+    """(entrant, its rounds), there and back: A B B A, so that a steady drift favours neither."""
+    found: list[tuple[int, list[int]]] = []
+    passes = min(passes, rounds)
+    for number in range(passes):
+        share = range(number * rounds // passes, (number + 1) * rounds // passes)
+        for index in range(count)[:: -1 if number % 2 else 1]:
+            if not found or found[-1][0] != index:
+                found.append((index, []))
+            found[-1][1].extend(share)
+    return found
+
+
+def contest(
+    entered: Sequence[Entrant],
+    workload: Workload,
+    method: Method,
+    progress: Progress,
+    *,
+    rounds: int,
+    passes: int,
+) -> bool:
+    """Fills in each entrant's runs or error. False if it was interrupted."""
+    with contextlib.suppress(KeyboardInterrupt), stage.Stage(progress) as host:
+        for index, numbers in visits(len(entered), rounds, passes):
+            entrant = entered[index]
+            if entrant.error or sum(not each.error for each in entered) < 2:
+                continue
+            if entrant.rival_of:
+                entrant.keys = rival.reshaped(
+                    entrant.keys, entrant.layout, entrant.rival_of.gpu_ids
+                )
+            try:
+                served = host.serve(entrant.keys, f"{entrant.name}: {entrant.layout}")
+                entrant.gpu_ids = served.gpu_ids
+                load = Load(served, workload, method, progress)
+                for number in numbers:
+                    seeded = dataclasses.replace(workload, seed=workload.seed + number)
+                    run = load.run(seeded, f"{entrant.name}, round {number + 1} of {rounds}")
+                    if run.tally.interrupted:
+                        raise KeyboardInterrupt
+                    entrant.runs.append(run)
+                    if run.tally.failed:
+                        stage.settle(served)
+            except PdserveError as error:
+                entrant.error = str(error)
+                progress.say(f"{entrant.name} is out: {error}")
+        return True
+    return False
+
+
+def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
+    rounds = {each.name: [run.summary for run in each.runs] for each in entered}
+    judged = {name: summaries for name, summaries in rounds.items() if len(summaries) > 1}
+    if len(judged) > 1:
+        result = verdict.judge(judged, open_loop=not workload.concurrency)
+    else:
+        broken = ", ".join(each.name for each in entered if each.error)
+        why = f"{broken} did not run" if broken else "each layout needs two rounds"
+        result = {
+            "verdict": f"No verdict: {why}.",
+            "winner": None,
+            "metric": None,
+            "differences": [],
+        }
+    warnings = [said for each in rounds.values() for one in each for said in one["warnings"]]
+    for name, summaries in rounds.items():
+        if failed := sum(summary["requests"]["failed"] for summary in summaries):
+            kinds = sorted({kind for summary in summaries for kind in summary["errors"]})
+            warnings.append(f"{failed} requests to {name} failed: {', '.join(kinds)}.")
+    if len({each.layout.gpus for each in entered}) > 1:
+        warnings.append("the layouts differ in size, so the same load is lighter on the larger.")
+    layouts = [
+        {
+            "name": each.name,
+            "layout": str(each.layout),
+            **each.layout.roles(),
+            "gpus": each.layout.gpus,
+            "gpu_ids": each.gpu_ids,
+            "error": each.error,
+            "estimates": verdict.estimates(rounds[each.name]),
+            "rounds": rounds[each.name],
+        }
+        for each in entered
+    ]
+    return result | {"confidence": verdict.CONFIDENCE, "layouts": layouts, "warnings": warnings}

@@ -1,0 +1,1 @@
+"""Results for the terminal, for files and as a web page."""

@@ -1,0 +1,1 @@
+"""The search for the layout with the highest sustainable goodput per GPU."""

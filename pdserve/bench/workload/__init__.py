@@ -1,0 +1,1 @@
+"""What to send and when. Pure, and a function of the seed."""
