@@ -66,14 +66,18 @@ class _Peer:
 
 
 class PacedServer:
-    """The first token comes `ttft` seconds after a request, and the others every `tpot`."""
+    """The first token comes `ttft` seconds after a request, and the others every `tpot`.
 
-    def __init__(self, ttft, tpot, on_request=lambda count: None):
+    `in_steps` rounds those times up to a common beat, as an engine's batches do.
+    """
+
+    def __init__(self, ttft, tpot, on_request=lambda count: None, *, in_steps=False):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.requests = self.open = self.most_open = 0
         self.kept = []  # (TTFT, TPOT) as they really were, since a busy machine makes it late too
         self._ttft, self._tpot, self._on_request = ttft, tpot, on_request
+        self._in_steps = in_steps
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -85,7 +89,9 @@ class PacedServer:
         self.requests += 1
         self.open += 1
         self.most_open = max(self.most_open, self.open)
-        heapq.heappush(self._due, (peer.arrived + self._ttft, next(self._order), peer))
+        due = peer.arrived + self._ttft
+        due += -due % self._tpot if self._in_steps else 0
+        heapq.heappush(self._due, (due, next(self._order), peer))
         self._on_request(self.requests)
 
     def serve(self, until):

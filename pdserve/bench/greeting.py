@@ -46,9 +46,9 @@ def greet(job: Job, apis: list[Api]) -> Greeting:
         if reply.error in (401, 403):
             raise PdserveError(f"{said}\n  {target.KEY_FIX}")
         if reply.error not in _REFUSED:  # any other failure is the run's to count
-            overhead = reply.reported("prompt_tokens") - _TURN.input_len
+            overhead = (reply.usage.prompt_tokens or 0) - _TURN.input_len
             overhead *= 0 < overhead <= _MOST_OVERHEAD
-            counts = bool(reply.reported("completion_tokens"))
+            counts = bool(reply.usage.completion_tokens)
             return Greeting(endpoint, overhead, counts, tuple(notes))
         refusals.append((reply.error in (404, 405), said))
     raise PdserveError(f"{min(refusals)[1]}\n  Check --url, --model and --api.")

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import orjson
+import msgspec
 
 from pdserve import traces
 from pdserve.bench.client.endpoint import PATHS, Api
@@ -90,9 +90,8 @@ def check(options: Options) -> tuple[Workload, Method]:
 
 
 def _fields(text: str | None) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, TypeError):
-        if isinstance(fields := orjson.loads(text or "{}"), dict) and orjson.dumps(fields):
-            return fields
+    with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
     example = json.dumps({"temperature": 0.7})
     raise UsageError(f"--extra-body is not a JSON object\n  Write it as '{example}'.")
 

@@ -11,38 +11,49 @@ from pdserve.bench.client.endpoint import Endpoint
 from pdserve.bench.client.record import Failure
 from pdserve.bench.client.reply import Reply
 
-# Entries of the log. Reading some thirty events takes 50 µs, which no other stream will notice.
-_DIGEST_AT = 64
+# A read that ends with an event and its HTTP chunk cannot end a reply, so it can wait for others.
+_MID_STREAM = b"}\n\n\r\n"
+_PARSED_AT = 64  # a stamp and its bytes are two. So many take 50 µs, which no other stream notices.
 _OPENED_AT_ONCE = 100  # within the smallest usual listen queue
+
+Over = asyncio.Future[None]
 
 
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.open = self.used = self.heard = False
-        self._log: list[Any] = []
+        self._reads: list[Any] = []  # each after its stamp
+        self._log: list[Any] = []  # the same, once HTTP's framing is off
         self.on_body = self._log.append  # llhttp calls it with no Python frame between
         self._parser = httptools.HttpResponseParser(self)
-        self._feed = self._parser.feed_data
         self._reply = Reply()
-        self._over: asyncio.Future[None] | None = None
+        self._over: Over | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.open = cast(asyncio.Transport, transport), True
 
-    def send(self, request: bytes, reply: Reply) -> asyncio.Future[None]:
-        self._reply, self.heard = reply, False
-        self._over = asyncio.get_running_loop().create_future()
+    def send(self, request: bytes, reply: Reply, over: Over) -> Over:
+        self._reply, self._over, self.heard = reply, over, False
         self.transport.write(request)
-        return self._over
+        return over
 
     def data_received(self, data: bytes) -> None:
-        log = self._log
-        log.append(monotonic())
+        reads = self._reads
+        reads.append(monotonic())
+        reads.append(data)
+        if data[-5:] != _MID_STREAM or len(reads) > _PARSED_AT:
+            self._parse()
+
+    def _parse(self) -> None:
+        reads, self._reads = iter(self._reads), []
+        log, feed = self._log, self._parser.feed_data
         try:
-            self._feed(data)
+            for stamp in reads:
+                log.append(stamp)
+                feed(next(reads))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.abort(Failure.MALFORMED, f"the reply is not HTTP: {error}")
-        if len(log) > _DIGEST_AT:
+        if len(log) > _PARSED_AT:
             self._reply.digest(log)
             log.clear()
 
@@ -66,6 +77,7 @@ class Connection(asyncio.Protocol):
         self.abort(Failure.CUT_SHORT, "the connection closed before the reply was complete")
 
     def abort(self, failure: Failure, message: str) -> None:
+        self._parse()
         self._end((failure, message))
         self.close()
 
@@ -92,11 +104,14 @@ class Pool:
         self._address = endpoint.host
         self._tls = ssl.create_default_context() if endpoint.tls else None
         self._idle: list[Connection] = []
+        self._busy: dict[Connection, float] = {}  # with its deadline, the earliest first
+        self._loop = asyncio.get_running_loop()
+        self._sweeping: asyncio.TimerHandle | None = None
 
     async def _connect(self) -> Connection:
         endpoint = self._endpoint
         async with asyncio.timeout(min(self._timeout, 30)):
-            transport, connection = await asyncio.get_running_loop().create_connection(
+            transport, connection = await self._loop.create_connection(
                 Connection,
                 self._address,
                 endpoint.port,
@@ -128,17 +143,15 @@ class Pool:
         if not connection.open:
             reply.fail(Failure.CONNECT, "the server closed the connection at once")
             return reply
-        late = f"not finished after {self._timeout:g} s"
-        timer = asyncio.get_running_loop().call_later(
-            self._timeout, connection.abort, Failure.TIMEOUT, late
-        )
+        self._busy[connection] = monotonic() + self._timeout
+        self._sweeping = self._sweeping or self._loop.call_later(self._timeout, self._sweep)
         try:
-            await connection.send(request, reply)
+            await connection.send(request, reply, self._loop.create_future())
         except asyncio.CancelledError:
             connection.close()
             raise
         finally:
-            timer.cancel()
+            del self._busy[connection]
         if connection.open:
             self._idle.append(connection)
         elif reply.error == Failure.CUT_SHORT and connection.used and not connection.heard:
@@ -147,6 +160,17 @@ class Pool:
             return await self.ask(request, fresh=True)
         return reply
 
+    def _sweep(self) -> None:
+        """One timer serves every request, as a timer costs more than reading a token does."""
+        self._sweeping = None
+        for connection, deadline in self._busy.items():
+            if (left := deadline - monotonic()) > 0:
+                self._sweeping = self._loop.call_later(left, self._sweep)
+                break
+            connection.abort(Failure.TIMEOUT, f"not finished after {self._timeout:g} s")
+
     def close(self) -> None:
+        if self._sweeping:
+            self._sweeping.cancel()
         for connection in self._idle:
             connection.close()

@@ -59,30 +59,31 @@ class Driver:
 
     def _open(self, session: Session) -> tuple[list[Message], bytes]:
         turn = session.turns[0]
-        said = list(self._prompts.messages(turn, session.lap, opening=True))
+        said = self._prompts.messages(turn, session.lap, opening=True)
         return said, self._job.endpoint.request(said, turn.output_len)
 
     async def _converse(
         self, session: Session, said: list[Message], request: bytes, due: float
     ) -> bool:
         """Times run from `due`, so a server or a client that falls behind cannot hide it."""
-        ok = True
-        for turn, following in itertools.zip_longest(session.turns, session.turns[1:]):
+        for turn in session.turns:
+            if not request:
+                if monotonic() >= self._deadline:
+                    break
+                said += self._prompts.messages(turn, session.lap, opening=False)
+                request, due = self._job.endpoint.request(said, turn.output_len), monotonic()
             late = monotonic() - due
             self.in_flight += 1
             reply = await self.pool.ask(request)
             self.in_flight -= 1
             self._record(turn, reply, due, late)
-            ok &= not reply.error
-            if following is None or monotonic() >= self._deadline:
-                break
-            said.append(Message("assistant", "".join(reply.texts)))
-            said += self._prompts.messages(following, session.lap, opening=False)
-            request, due = self._job.endpoint.request(said, following.output_len), monotonic()
-        return ok
+            if turn is not session.turns[-1]:
+                said.append(Message("assistant", "".join(reply.texts)))
+                request = b""
+        return not reply.error
 
     def _record(self, turn: Turn, reply: Reply, due: float, late: float) -> None:
-        batch, stamps = self.batch, reply.stamps
+        batch, stamps, usage = self.batch, reply.stamps, reply.usage
         tokens, counted = reply.tokens(turn.output_len, self._count)
         if reply.error:
             first, last = stamps[0] if stamps else math.nan, monotonic()
@@ -97,9 +98,9 @@ class Driver:
             late * 1000,
             (first - due) * 1000,
             (last - due) * 1000,
-            reply.reported("prompt_tokens") or turn.input_len,
+            usage.prompt_tokens or turn.input_len,
             tokens,
-            reply.reported("prompt_tokens_details", "cached_tokens"),
+            (usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens) or 0,
             turn.input_len,
             turn.output_len,
             reply.error,

@@ -1,11 +1,12 @@
 """Where requests go, and their bytes."""
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import orjson
+import msgspec
 
 from pdserve._version import __version__
 from pdserve.traces.request import Message
@@ -58,18 +59,13 @@ class Endpoint:
     def request(self, messages: Sequence[Message], tokens: int) -> bytes:
         body = {"model": self.model, self.limit_field: tokens, **self.fields, "stream": True}
         if self.api == "chat":
-            body["messages"] = [message._asdict() for message in messages]
+            body["messages"] = [{"role": role, "content": text} for role, text in messages]
         else:
-            body["prompt"] = "\n".join(message.content for message in messages)
+            body["prompt"] = "\n".join([text for _, text in messages])
         try:
-            data = orjson.dumps(body)
-        except orjson.JSONEncodeError:  # half a surrogate pair, as real traces have
-            mended = [
-                Message(role, text.encode(errors="replace").decode()) for role, text in messages
-            ]
-            if mended == list(messages):
-                raise
-            return self.request(mended, tokens)
+            data = msgspec.json.encode(body)
+        except UnicodeError:  # half a surrogate pair, as real traces have
+            data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
         return b"%b%d\r\n\r\n%b" % (self._head, len(data), data)
 
     def masked(self, text: str) -> str:

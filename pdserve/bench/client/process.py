@@ -6,6 +6,7 @@ Its standard input is a socket to its parent. It stops when that closes, however
 import asyncio
 import contextlib
 import gc
+import os
 import resource
 import time
 from multiprocessing.connection import Connection
@@ -34,6 +35,7 @@ async def _serve(parent: "Connection[Any, Any]", job: Job) -> None:
         running.cancel()
 
     loop.add_reader(parent.fileno(), stop)
+    os.set_blocking(parent.fileno(), True)  # uvloop has just unset that
     cpu = time.process_time()
     while True:
         for _ in range(_TICKS_A_BATCH):

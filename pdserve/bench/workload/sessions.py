@@ -6,6 +6,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from pdserve.bench.workload import spool
 from pdserve.bench.workload.spec import DEFAULT_OUTPUT, Session, Turn, Workload
 from pdserve.traces.request import BLOCK_TOKENS, TraceRequest
@@ -32,7 +34,7 @@ def planned_requests(workload: Workload) -> int | None:
 def sessions(workload: Workload) -> Iterator[Session]:
     found = _limited(workload)
     if workload.concurrency:
-        return (session._replace(at=None) for session in found)
+        return (replace(each, at=None) for each in found) if workload.spool else found
     if workload.rate:
         return _at_rate(workload, workload.rate)
     end = workload.duration or math.inf
@@ -57,7 +59,7 @@ def _limited(workload: Workload) -> Iterator[Session]:
     for session in _recorded(workload) if workload.spool else _made_up(workload):
         if left is not None:
             if len(session.turns) >= left:
-                yield session._replace(turns=session.turns[:left])
+                yield replace(session, turns=session.turns[:left])
                 return
             left -= len(session.turns)
         yield session
@@ -65,20 +67,20 @@ def _limited(workload: Workload) -> Iterator[Session]:
 
 def _made_up(workload: Workload) -> Iterator[Session]:
     rng = random.Random(f"lengths {workload.seed}")
-    numbers = itertools.count()
-    while True:
-        turns: list[Turn] = []
+    inputs, outputs = workload.input_len.draw, (workload.output_len or DEFAULT_OUTPUT).draw
+    count = workload.turns or 1
+    for first in itertools.count(0, count):
+        turns: tuple[Turn, ...] = ()
         before = 0
-        for number in itertools.islice(numbers, workload.turns or 1):
-            length = workload.input_len.draw(rng)
-            output = (workload.output_len or DEFAULT_OUTPUT).draw(rng)
+        for number in range(first, first + count):
+            length, output = inputs(rng), outputs(rng)
             pieces: tuple[tuple[str, int], ...] = ((f"own {number}", length),)
-            if not turns and (shared := min(workload.prefix_len, length - 1)):
+            if workload.prefix_len and not turns and (shared := min(workload.prefix_len, length - 1)):
                 prefix = f"prefix {rng.randrange(workload.prefixes)}"
                 pieces = ((prefix, shared), (f"own {number}", length - shared))
-            turns.append(Turn(number, before + length, output, pieces))
+            turns += (Turn(number, before + length, output, pieces),)
             before += length + output
-        yield Session(None, tuple(turns))
+        yield Session(None, turns)
 
 
 def _recorded(workload: Workload) -> Iterator[Session]:
@@ -126,5 +128,5 @@ def _at_rate(workload: Workload, rate: float) -> Iterator[Session]:
     unit = requests / (drawn or 1) / rate
     at = 0.0
     for session, gap in _gaps(workload):
-        yield session._replace(at=at)
+        yield replace(session, at=at)
         at += gap * unit

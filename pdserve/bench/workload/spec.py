@@ -1,7 +1,8 @@
 """A workload, and the conversations that it comes to."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pdserve.bench.workload.lengths import Lengths
 from pdserve.traces.request import Message
@@ -30,7 +31,7 @@ class Workload:
     seed: int = 0
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True, gc=False):
     number: int  # among all the requests of the run
     input_len: int  # with the turns before it
     output_len: int
@@ -38,7 +39,7 @@ class Turn(NamedTuple):
     messages: tuple[Message, ...] = ()  # or a trace's own text
 
 
-class Session(NamedTuple):
+class Session(Struct, frozen=True, gc=False):
     """Each turn is sent when the one before it has been answered."""
 
     at: float | None  # None in a closed loop
