@@ -45,7 +45,9 @@ class _Peer:
         body = b"".join(self.body)
         self.body.clear()
         if not body:
-            head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+            head = (
+                b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+            )
             return self.send(head % len(_MODELS) + _MODELS)
         asked = orjson.loads(body)
         self.arrived, self.sent = time.monotonic(), 0
@@ -115,7 +117,9 @@ class PacedServer:
             heapq.heappush(self._due, (due + self._tpot, next(self._order), peer))
         else:
             self.open -= 1
-            self.kept.append((peer.first - peer.arrived, (now - peer.first) / max(1, peer.sent - 1)))
+            self.kept.append(
+                (peer.first - peer.arrived, (now - peer.first) / max(1, peer.sent - 1))
+            )
 
     def _read(self, fd):
         if fd == self._listener.fileno():

@@ -2,7 +2,8 @@
 
 import sys
 
-from pdserve.cli import main
+from pdserve.cli import app, bench, main
 
+app.add_typer(bench.app)
 sys.argv.insert(1, "bench")
 main()

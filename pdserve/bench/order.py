@@ -9,12 +9,12 @@ import shlex
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from pdserve import traces
-from pdserve.bench.client.endpoint import PATHS, Api
+from pdserve.bench.client.endpoint import PATHS
 from pdserve.bench.load import Method
 from pdserve.bench.options import Options
 from pdserve.bench.workload import spool, tokenizer
@@ -43,7 +43,11 @@ def flag(name: str) -> str:
 
 def seconds(text: str, name: str) -> float:
     with contextlib.suppress(ValueError, TypeError):
-        if 0 < (value := float(spellings.seconds(text) if text[-1:].isalpha() else text)) <= 30 * 86400:
+        if (
+            0
+            < (value := float(spellings.seconds(text) if text[-1:].isalpha() else text))
+            <= 30 * 86400
+        ):
             return value
     raise UsageError(f"{flag(name)}: cannot use {text[:40]!r}\n  Write 90, 90s, 5m or 2h.")
 

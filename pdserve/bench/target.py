@@ -51,7 +51,7 @@ def at_url(url: str, model: str | None, key: str | None) -> Target:
 
 
 def running(name: str | None, model: str | None, key: str | None) -> Target:
-    from pdserve.supervisor import remote
+    from pdserve.service import remote
     from pdserve.supervisor.store import Store
 
     fix = "Start one with `pdserve up FILE`, or give --url."

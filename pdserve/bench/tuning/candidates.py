@@ -1,5 +1,6 @@
 """The layouts worth trying, the most promising first."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
@@ -47,11 +48,12 @@ def ordered(
     everything = by_rule_of_thumb(filling(gpus, sizes or TP_SIZES), *lengths)
     if topology.engine == "simulated":
         return everything, None
+    host = discovery.discover()
     try:
         planned = best_layouts(
             topology.model_path,
             gpus=gpus,
-            inventory=discovery.discover(),
+            inventory=host if topology.on_gpus else dataclasses.replace(host, gpus=()),
             input_len=lengths[0],
             output_len=lengths[1],
             slo=slo,

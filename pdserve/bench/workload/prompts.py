@@ -15,7 +15,7 @@ _PLACES = struct.Struct("<HHH")
 
 
 class Prompts:
-    """A piece of text is three runs of a corpus, two of them short, that its name and the salt pick.
+    """A piece of text is three runs of a corpus, two short, that its name and the salt pick.
 
     Prefix caches match from the start, so those picks decide what is shared. With a fresh salt, a
     run finds nothing that an earlier one left.

@@ -75,7 +75,11 @@ def _made_up(workload: Workload) -> Iterator[Session]:
         for number in range(first, first + count):
             length, output = inputs(rng), outputs(rng)
             pieces: tuple[tuple[str, int], ...] = ((f"own {number}", length),)
-            if workload.prefix_len and not turns and (shared := min(workload.prefix_len, length - 1)):
+            if (
+                workload.prefix_len
+                and not turns
+                and (shared := min(workload.prefix_len, length - 1))
+            ):
                 prefix = f"prefix {rng.randrange(workload.prefixes)}"
                 pieces = ((prefix, shared), (f"own {number}", length - shared))
             turns += (Turn(number, before + length, output, pieces),)
