@@ -15,8 +15,7 @@ from pdserve.bench.report.progress import Progress
 from pdserve.bench.tuning import candidates, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.outcome import outcome
-from pdserve.bench.tuning.trials import Tuner, at_rate
-from pdserve.bench.workload.sessions import totals
+from pdserve.bench.tuning.trials import Tuner
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import UsageError
 from pdserve.topology.document import to_document
@@ -57,7 +56,7 @@ def run(
     with order.completed(whole, workload, method, source, topology.revision) as (workload, method):
         workload = dataclasses.replace(workload, concurrency=None)
         layouts, why = candidates.ordered(
-            topology, gpus or allowed, sizes, _mean_lengths(workload), method.slo
+            topology, gpus or allowed, sizes, candidates.mean_lengths(workload), method.slo
         )
         if not layouts:
             raise UsageError(f"--tp {tp}: no worker of that size fits in {gpus or allowed} GPUs")
@@ -106,11 +105,6 @@ def _sizes(text: str | None) -> list[int] | None:
     if text is not None and not re.fullmatch(r"[1-9]\d{0,3}([, ]+[1-9]\d{0,3})*", text.strip()):
         raise UsageError(f"--tp: cannot read {text[:40]!r}\n  Write it as 1,2,4.")
     return sorted({int(size) for size in re.findall(r"\d+", text or "")}) or None
-
-
-def _mean_lengths(workload: Workload) -> tuple[int, int]:
-    sample = totals(at_rate(dataclasses.replace(workload, requests=1000), 1))
-    return max(1, (sample.input_tokens or 0) // 1000), max(1, (sample.output_tokens or 0) // 1000)
 
 
 def _fingerprint(workload: Workload) -> str:

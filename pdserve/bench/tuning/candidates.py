@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from pdserve.bench.layout import Group, Layout
+from pdserve.bench.workload.sessions import totals
+from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError
 from pdserve.host import discovery
 from pdserve.planner.layouts import best_layouts
@@ -24,6 +26,11 @@ def filling(gpus: int, sizes: Collection[int]) -> list[Layout]:
             if decodes and spare < prefill_tp:
                 found.append(Layout(Group(prefills, prefill_tp), Group(decodes, decode_tp)))
     return found
+
+
+def mean_lengths(workload: Workload) -> tuple[int, int]:
+    sample = totals(dataclasses.replace(workload, requests=1000, rate=1, repeat=True))
+    return (sample.input_tokens or 0) // 1000, (sample.output_tokens or 0) // 1000
 
 
 def by_rule_of_thumb(layouts: Sequence[Layout], input_len: int, output_len: int) -> list[Layout]:
