@@ -60,11 +60,16 @@ class Life:
             del self.sightings[next(survived, alike[_UNKNOWN])]
 
 
+def _is_text(block: bytes) -> bool:
+    head = block.lstrip(b" \t\r\n\0")[:1000].decode(errors="replace")
+    return head.count("\ufffd") + head.count("\0") < len(head) / 4
+
+
 class Log:
     def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
         self.name = name
         self.lives = collections.deque([Life()], _LIVES)
-        self.empty = True
+        self.empty = True  # or binary
         self.zone: int | None = None  # of its local times, if it shows it
         self.dated: Stamp | None = None  # any with a year
         self._first = skipped_lines + 1  # the number of the block's first line
@@ -74,7 +79,7 @@ class Log:
         self._progress_signs: tuple[bytes, ...] = ()  # those that this block may hold
         self._traceback: tuple[Traceback, Stamp | None] | None = None
         for block in blocks:
-            if self.empty and block.strip():
+            if self.empty and _is_text(block):
                 self.empty = False
                 self._find_zone(block)
             self._read(block)
@@ -125,7 +130,13 @@ class Log:
     def _follow_traceback(self, rows: list[bytes], index: int) -> int:
         # What follows the block's last newline is no line.
         while self._traceback and index < len(rows) - (not rows[-1]):
-            self._take(rows, index)
+            # Only the last frame says anything.
+            if not (
+                index + 2 < len(rows)
+                and rows[index + 2].startswith(b'  File "')
+                and rows[index].startswith((b'  File "', b"    "))
+            ):
+                self._take(rows, index)
             index += 1
         return index
 

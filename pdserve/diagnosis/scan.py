@@ -56,7 +56,7 @@ def diagnose(paths: Sequence[Path], since: Mapping[Path, int] | None = None) -> 
             ) from None
     if since is None and logs and all(log.empty for log in logs):
         fix = "Name the log itself. SGLang writes to standard error, so a pipe needs 2>&1."
-        return [catalogue.finding("not-checked", f"{plain(logs[0].name)} is empty", fix=fix)]
+        return [catalogue.finding("not-checked", f"{plain(logs[0].name)} holds no text", fix=fix)]
     return _findings(logs, every_life=since is not None)
 
 
