@@ -11,9 +11,12 @@ from pdserve._version import __version__
 from pdserve.cli import (
     apply,
     assign,
+    bench,
+    doctor,
     down,
     events,
     logs,
+    plan,
     restart,
     scale,
     schema,
@@ -33,10 +36,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _verb in (
-    *(up, validate, schema, status, logs, events),
+    *(up, plan, doctor, validate, schema, status, logs, events),
     *(apply, scale, assign, restart, token, down),
 ):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
+app.add_typer(bench.app)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,7 @@ from pdserve.errors import UsageError
 from pdserve.findings import Finding, Severity
 from pdserve.host import discovery, host_file
 from pdserve.host.inventory import Inventory
-from pdserve.preflight import Launch, Subject, summary
+from pdserve.preflight import Subject, summary
 from pdserve.supervisor.store import Store
 from pdserve.topology.model import Role, Topology
 
@@ -74,35 +74,20 @@ def load(request: Request) -> Topology:
     assert request.file
     if request.file.suffix in (".log", ".gz", ".out", ".err") or request.file.is_dir():
         raise UsageError(f"{request.file} is not a topology file\n  To read logs, add --logs.")
-    return loading.read(
-        request.file, device=request.device, engine=request.engine, host=request.host_file
-    )
+    given = loading.Overrides(request.device, request.engine, host=request.host_file)
+    return loading.read(request.file, given)
 
 
 def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str]]:
     """With the plan's own warnings."""
+    from pdserve.supervisor import vetting
     from pdserve.supervisor.plan import Plan
 
     with contextlib.closing(Plan(topology, dry_run=True, host_file=host)) as plan:
-        models = []
-        for each in topology.models:
-            placed = {
-                f"{role}_workers": tuple(
-                    plan.workers[w.worker_id].spec for w in each.workers_of(role)
-                )
-                for role in Role
-            }
-            model = dataclasses.replace(plan.site.with_nics(each), **placed)  # type: ignore[arg-type]
-            processes = {w.worker_id: plan.process(w.worker_id) for w in each.workers}
-            models.append(Launch(model, plan.backend(each), processes, plan.folder(each)))
+        subject = vetting.subject(plan, plan.workers)
         surveyed = host or topology.engine == "sglang"
-        subject = Subject(
-            inventory=plan.site.inventory if surveyed else discovery.discover(),
-            local=host is None,
-            models=tuple(models),
-            ports=tuple(plan.ports.fixed),
-            waive=topology.waive,
-        )
+        inventory = subject.inventory if surveyed else discovery.discover()
+        subject = dataclasses.replace(subject, inventory=inventory, ports=tuple(plan.ports.fixed))
         return subject, plan.warnings
 
 

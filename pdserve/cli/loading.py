@@ -1,6 +1,8 @@
 """A topology file as `up`, `apply` and `doctor` read it: for a given host, with overrides."""
 
+import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,25 +15,40 @@ if TYPE_CHECKING:
     from pdserve.supervisor.status import Status
 
 
-def read(
-    file: Path,
-    *,
-    device: str | None,
-    engine: str | None,
-    env: Sequence[str] = (),
-    waive: Sequence[str] = (),
-    host: Path | None = None,
-) -> Topology:
-    cards = len(host_file.read(host).gpus) if host else 0
+@dataclass(frozen=True)
+class Overrides:
+    device: str | None = None
+    engine: str | None = None
+    env: Sequence[str] = ()
+    waive: Sequence[str] = ()
+    host: Path | None = None
+
+
+def read(file: Path, given: Overrides) -> Topology:
+    cards = len(host_file.read(given.host).gpus) if given.host else 0
     return load(
         file,
-        device=device,
-        engine=engine,
-        env=_variables(env),
-        waive=waive,
+        device=given.device,
+        engine=given.engine,
+        env=_variables(given.env),
+        waive=given.waive,
         defaults={"gpu_budget": cards} if cards else None,
-        count_gpus=None if host else lambda: len(gpus.visible()),
+        count_gpus=None if given.host else lambda: len(gpus.visible()),
     )
+
+
+def planned(model: str, given: Overrides) -> Topology:
+    """The planner's first choice, which it names on standard error."""
+    from pdserve.host.discovery import discover
+    from pdserve.planner.choose import topology_for
+    from pdserve.topology.document import from_document
+
+    inventory = host_file.read(given.host) if given.host else discover()
+    keys, why = topology_for(model, inventory, device=given.device)
+    print(f"planned: {why}", file=sys.stderr)
+    keys["env"] = keys.get("env", {}) | _variables(given.env)
+    more = {"engine": given.engine, "waive": ",".join(given.waive)}
+    return from_document(keys | {key: value for key, value in more.items() if value})
 
 
 def read_for(file: Path, running: "Status", env: Sequence[str]) -> Topology:

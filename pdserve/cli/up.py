@@ -1,10 +1,11 @@
 import contextlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdserve.cli.options import Device, Engine, Env, File, HostFile, Json, print_json
+from pdserve.cli.options import Device, Engine, Env, HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,7 +15,12 @@ if TYPE_CHECKING:
 
 
 def run(
-    file: File,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A topology file.", readable=False)
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID", help="In place of FILE: plan this model, and start.")
+    ] = None,
     name: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the file's name, less its ending.")
     ] = None,
@@ -41,9 +47,13 @@ def run(
     from pdserve.service.runner import Start
     from pdserve.supervisor.store import Store, name_for
 
-    topology = loading.read(
-        file, device=device, engine=engine, env=env or [], waive=waive or [], host=host_file
-    )
+    overrides = loading.Overrides(device, engine, env or [], waive or [], host_file)
+    if file and model is None:
+        topology = loading.read(file, overrides)
+    elif model and not file:
+        topology, file = loading.planned(model, overrides), Path(f"{Path(model).name}.yaml")
+    else:
+        raise UsageError("give either a topology file or --model\n  `pdserve plan MODEL` helps.")
     if host_file and not dry_run and topology.engine != "simulated":
         raise UsageError(
             "real workers cannot run on a --host-file\n  Add --dry-run, or --engine simulated."

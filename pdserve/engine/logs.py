@@ -14,7 +14,6 @@ _PHASES = {
     "graph begin": "capturing CUDA graphs",
     "Uvicorn running on": "warming up",
 }
-_NO_RDMA = re.compile(r"Found 0 HCAs|No RDMA devices found")
 _TRACEBACK = "Traceback (most recent call last)"
 _FATAL_TRACEBACK = re.compile(r"hit an exception|Initialization failed")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(Error|Exception)\b.*")
@@ -34,10 +33,6 @@ def is_news(line: str) -> bool:
 
 def phase(line: str) -> str | None:
     return next((name for sign, name in _PHASES.items() if sign in line), None)
-
-
-def fell_back_to_tcp(line: str) -> bool:
-    return bool(_NO_RDMA.search(line))
 
 
 def root_error(output: str, *, marked_only: bool = False) -> str | None:

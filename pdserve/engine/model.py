@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pdserve.engine.command import Launch
-from pdserve.errors import UsageError
+from pdserve.errors import PdserveError, UsageError
 from pdserve.host.spec import ProcessSpec, python_module
 from pdserve.topology import reserved
 from pdserve.topology.model import SingleNodeTopology
@@ -50,8 +50,14 @@ def settle(launch: Launch, folder: str | None) -> Launch:
     return replace(launch, folder=folder, ep=None if ep == "auto" else ep)
 
 
+@functools.lru_cache
 def _auto_ep(folder: str, tp: int) -> int:
-    return 1
+    from pdserve.sizing import fit, source  # only a worker of several GPUs needs it
+
+    try:
+        return fit.auto_ep(source.read_shape(folder, quick=True), tp) if "://" not in folder else 1
+    except (PdserveError, OSError):  # preflight says so
+        return 1
 
 
 @functools.lru_cache

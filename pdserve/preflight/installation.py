@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pdserve.diagnosis.catalogue import finding
 from pdserve.engine import inspection, install
 from pdserve.findings import Finding, Severity
+from pdserve.host.extras import install_command
 from pdserve.host.inventory import Inventory
 from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role
@@ -52,7 +53,8 @@ def engine(*, on_cpu: bool) -> Iterator[Finding]:
         if not on_cpu and (elsewhere := install.executable()) != "sglang":
             yield finding("not-checked", f"{elsewhere}, which belongs to another Python")
         else:
-            yield finding("engine-missing", "this Python has no `sglang` package")
+            fix = f"Run: {install_command('sglang', 'nixl')}"
+            yield finding("engine-missing", "this Python has no `sglang` package", fix=fix)
         return
     release = _release(version)
     if release == _release(tested):
@@ -81,7 +83,7 @@ def _backend(launch: Launch, worker: Worker) -> Iterator[Finding]:
     if error and f"No module named '{backend}'" in error:
         on_cpu = launch.topology.device == "cpu"
         extra = "mooncake-cpu" if on_cpu and backend == "mooncake" else backend
-        fix = f"In pdserve's checkout, run `make install` or `pip install '.[{extra}]'`."
+        fix = f"Run: {install_command(extra)}"
         yield finding("backend-missing", f"{backend} is not installed", fix=fix)
     elif error:
         library = "shared object file" in error or "undefined symbol" in error

@@ -33,6 +33,7 @@ class Request:
     models: Collection[str] | None  # those that it is about; None for all
     over: asyncio.Event = field(default_factory=asyncio.Event)
     error: PdserveError | None = None
+    culprit: str | None = None  # the worker whose failure undid it
 
     def is_about(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -166,11 +167,11 @@ class Changes:
 
     def _fail(self, unit: Unit, cause: str) -> list[m.Action]:
         hint = f"\n  See `pdserve logs {unit.id}`." if unit.life else ""
-        if self._drop(unit.model, f"{unit.id}: {cause}{hint}"):
+        if self._drop(unit.model, f"{unit.id}: {cause}{hint}", unit.id):
             self.failures = [*self.failures[-63:], Failure(unit.id, unit.model, cause)]
         return [m.Retire(unit.id, "it failed its trial")]
 
-    def _drop(self, model: str | None, why: str) -> bool:
+    def _drop(self, model: str | None, why: str, culprit: str | None = None) -> bool:
         """Gives up the requests about a model, and those that made sense only after them."""
         kept, wish = [], self._settled
         for request in self.pending:
@@ -180,7 +181,7 @@ class Changes:
                 edited = request.edit(wish)
                 admission.check(wish, edited, self._plan.site)
             except (ChangeError, UsageError) as error:
-                request.error = ChangeError(str(error))
+                request.error, request.culprit = ChangeError(str(error)), culprit
                 self._dropped.append(request)
                 self._observed.journal.append(Transition("deployment", "warning", str(error)))
             else:

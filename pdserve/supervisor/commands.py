@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from pdserve.errors import PdserveError, UsageError
+from pdserve.errors import ChangeError, PdserveError, UsageError
 from pdserve.router.command import ROUTER
 from pdserve.supervisor import fleet
 from pdserve.supervisor.changes import Edit, Request
@@ -78,6 +78,13 @@ async def change(
         request = Request(edit, f"{verb} ({summary or 'no difference'})", models)
         loop.submit(request)
         await (request.over.wait() if wait else asyncio.sleep(0))
+        explaining = loop.diagnoses.get(request.culprit or "")
+        if (
+            explaining
+            and not explaining.cancelled()
+            and (found := await asyncio.shield(explaining))
+        ):
+            raise ChangeError(f"{request.error}\n{found}")
         if request.error:
             raise request.error
     return Change(

@@ -8,12 +8,14 @@ from typing import NoReturn
 
 import aiohttp
 
+from pdserve.findings import Finding
 from pdserve.host.tree import Identity
 from pdserve.supervisor import ledger, report
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.balancer import Balancer
 from pdserve.supervisor.changes import Changes, Request
 from pdserve.supervisor.crew import Crew
+from pdserve.supervisor.diagnosing import Diagnoser
 from pdserve.supervisor.launcher import Launcher
 from pdserve.supervisor.lives import Context
 from pdserve.supervisor.patrol import Patrol
@@ -24,7 +26,7 @@ from pdserve.supervisor.publisher import Listener, Publisher
 from pdserve.supervisor.reconcile import reconcile
 from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.state import Desired, Observed, Stop, Transition
-from pdserve.supervisor.states import DeploymentState
+from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import Background
@@ -55,9 +57,12 @@ class Loop:
         self.warn = self.publisher.warn
         self._crew = Crew(self._tasks)
         self._newcomers: list[str] = []
-        self._has_served = False
+        self._has_served = self._over = False
         self._launcher = Launcher(plan, store, self._tasks)
         self._preparer = Preparer(plan, store, self._tasks, self.publisher, post)
+        self._diagnoser = Diagnoser(store)
+        self._findings: list[Finding] = []  # of a failed start
+        self.diagnoses: dict[str, asyncio.Task[Finding | None]] = {}  # of each one's last fault
         self._transports = Transports(plan, store)
         self._context = Context(
             plan,
@@ -111,7 +116,10 @@ class Loop:
             phases={id_: life.phase for id_, life in self._crew.lives.items()},
             download=self._preparer.download,
             admin_url=self.admin_url,
+            over=self._over,
             changes=[request.cause for request in self.changes.pending],
+            diagnosis=self._findings,
+            preflight=self._preparer.findings,
             verdict=self._transports.verdict,
         )
         return report.status(self.observed, self.plan, self.store, extras)
@@ -133,11 +141,14 @@ class Loop:
                 if self.observed.finished:
                     break
                 await self._take_in()
+            if self.observed.aborted and not self.observed.fetch_error:
+                seen = [self.observed.aborted.error]
+                self._findings = await self._diagnoser.failed_start(seen)
         finally:
             self.changes.abandon()
             await self._tasks.close()
             await self._crew.close()
-            self.observed.finished = True
+            self.observed.finished = self._over = True
             self.publisher.changed()
             await publishing
 
@@ -181,6 +192,9 @@ class Loop:
     def _act(self, action: m.Action, now: float) -> None:
         ledger.record(self.observed, action, now)
         match action:
+            case m.Move(id_, State.BACKOFF | State.FAILED, cause) if self.observed.served:
+                peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
+                self.diagnoses[id_] = self._tasks.run(self._diagnose(id_, peers, cause))
             case m.Start(id_):
                 self._crew.start(self._context, id_, self.observed.units[id_].life)
             case m.Terminate(id_):
@@ -203,6 +217,12 @@ class Loop:
                 self._newcomers.append(id_)
             case m.Forget(id_):
                 self._forget(id_)
+
+    async def _diagnose(self, id_: str, peers: list[str], cause: str) -> Finding | None:
+        for found in await self._diagnoser.restart([id_, *peers], cause):
+            self.publisher.journal(Transition(id_, "diagnosis", str(found).removeprefix("error ")))
+            return found
+        return None
 
     def _forget(self, id_: str) -> None:
         self._newcomers = [each for each in self._newcomers if each != id_]

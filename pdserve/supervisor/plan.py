@@ -12,7 +12,7 @@ from typing import Any
 from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
-from pdserve.errors import StartError, UsageError
+from pdserve.errors import UsageError
 from pdserve.host.placement import Seat, Want
 from pdserve.host.spec import ProcessSpec, python_module
 from pdserve.router.command import ROUTER, router_process
@@ -74,10 +74,9 @@ class Plan:
         self._folders: dict[object, str | None] = {}
         self._preloaders: dict[object, ProcessSpec] = {}
         self._check_exposure(dry_run)
+        check_waivers(topology)
         if not dry_run:
             for each in topology.models:
-                if missing := install.missing(each, self.backend(each)):
-                    raise StartError("\n".join(missing))
                 if folder := self.folder(each):
                     model.require(each, folder)
         self.ports = PortPlan(topology, self._router_host, dry_run=dry_run)
@@ -273,6 +272,13 @@ class Plan:
 
     def close(self) -> None:
         self.ports.close()
+
+
+def check_waivers(topology: Topology) -> None:
+    if topology.waive:
+        from pdserve.diagnosis.catalogue import known_codes
+
+        known_codes(topology.waive)
 
 
 def _want(each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None) -> Want:

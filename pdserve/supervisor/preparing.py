@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Collection
 
+from pdserve.findings import Finding, Severity
+from pdserve.supervisor import vetting
 from pdserve.supervisor.fetching import fetch
 from pdserve.supervisor.messages import Fetched
 from pdserve.supervisor.plan import Plan
@@ -25,6 +27,7 @@ class Preparer:
     ) -> None:
         self._plan, self._store, self._tasks = plan, store, tasks
         self._publisher, self._post = publisher, post
+        self.findings: list[Finding] = []  # of the latest preflight
         self._downloads: dict[str, Download] = {}
         self._running: dict[asyncio.Task[None], set[str]] = {}
 
@@ -49,6 +52,9 @@ class Preparer:
 
     async def _prepare(self, waiting: set[str]) -> None:
         workers = self._plan.workers
+        if waiting and (refusal := await self._vet(waiting)):
+            self._post(Fetched(frozenset(waiting), refusal))
+            return
         while waiting:
             each = workers[min(waiting)].launch.model
             try:
@@ -59,6 +65,24 @@ class Preparer:
             ids = frozenset(id_ for id_ in waiting if workers[id_].launch.model == each)
             waiting -= ids
             self._post(Fetched(ids, error))
+
+    async def _vet(self, ids: Collection[str]) -> str | None:
+        """Why they must not start, if at all. The simulated engine needs nothing."""
+        if self._plan.topology.engine == "simulated":
+            return None
+        found = await vetting.vet(vetting.subject(self._plan, ids), self._store)
+        if found is None:
+            self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
+            return None
+        for each in found:
+            if each.severity is Severity.WARNING and each not in self.findings:
+                self._publisher.warn(str(each).removeprefix("warning "))
+        self.findings = found
+        errors = [each for each in found if each.severity is Severity.ERROR]
+        if not errors:
+            return None
+        waiver = f"Nothing was loaded. To go on regardless, waive it: `waive: [{errors[0].code}]`."
+        return "\n".join(["preflight refuses:", *map(str, errors), waiver])
 
     async def _fetch(self, each: SingleNodeTopology) -> None:
         def progress(done: int, total: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdserve.engine.transport import Verdict
+from pdserve.findings import Finding
 from pdserve.router.command import ROUTER
 from pdserve.supervisor.lifecycle import last_cause
 from pdserve.supervisor.messages import Path
@@ -31,7 +32,10 @@ class Extras:
     phases: Mapping[str, str]
     download: Download | None
     admin_url: str | None
+    over: bool  # nothing is left to do or to report
     changes: list[str]
+    preflight: list[Finding]
+    diagnosis: list[Finding]  # of a failed start
     verdict: Callable[[Path], Verdict | None]
 
 
@@ -68,11 +72,11 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
     return Status(
         name=store.name,
         state=observed.state,
-        pid=None if observed.finished else os.getpid(),
+        pid=None if extras.over else os.getpid(),
         router_url=plan.url(ROUTER),
         metrics_url=plan.metrics_url,
-        admin_url=None if observed.finished else extras.admin_url,
-        admin_token_file=None if observed.finished else str(store.token_file),
+        admin_url=None if extras.over else extras.admin_url,
+        admin_token_file=None if extras.over else str(store.token_file),
         api_key_variable=topology.api_key_variable,
         model=topology.models[0].model_name if topology.models else "",
         models=[ModelStatus(name=m.model_name, source=m.model_path) for m in topology.models],
@@ -94,17 +98,18 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
         pairs=[pair(path) for path in observed.proofs if len(path) == 2],
         changes=extras.changes,
         download=extras.download,
-        error=start_error(observed, store),
+        findings=[*extras.diagnosis, *extras.preflight],
+        error=start_error(observed, store, extras.diagnosis),
     )
 
 
-def start_error(observed: Observed, store: Store) -> str | None:
-    """Who failed first, its own error, and the end of its log."""
+def start_error(observed: Observed, store: Store, diagnosis: list[Finding]) -> str | None:
+    """Who failed first, its own error, the end of its log, and the root cause across all logs."""
     if observed.aborted is None:
         return None
-    if observed.aborted.culprit is None:
-        return f"{observed.aborted.error}\n  logs: {store.logs}"
-    unit = observed.units[observed.aborted.culprit]
-    excerpt = unit.last_words.excerpt if unit.last_words else ()
-    lines = [f"{unit.id} {last_cause(unit)}", *(f"  | {line}" for line in excerpt)]
-    return "\n".join([*lines, f"  logs: {store.logs}"])
+    lines = [observed.aborted.error]
+    if observed.aborted.culprit:
+        unit = observed.units[observed.aborted.culprit]
+        excerpt = unit.last_words.excerpt if unit.last_words else ()
+        lines = [f"{unit.id} {last_cause(unit)}", *(f"  | {line}" for line in excerpt)]
+    return "\n".join([*lines, *map(str, diagnosis[:1]), f"  logs: {store.logs}"])

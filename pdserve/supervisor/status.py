@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from pdserve.findings import Finding
 from pdserve.supervisor.states import DeploymentState, State
 
 
@@ -67,6 +68,7 @@ class Status(_Report):
     workers: list[WorkerStatus]
     pairs: list[PairStatus]
     changes: list[str] = []  # under way
+    findings: list[Finding] = []  # why the start failed, then what preflight found
     download: Download | None = None
     error: str | None = None
 
@@ -95,7 +97,7 @@ class Change(Assignments):
 
 
 class Event(_Report):
-    """A change of state, or with the state `warning` or `note`, something worth knowing."""
+    """A change of state, or with the state `warning`, `note` or `diagnosis`, news."""
 
     format: Literal[1] = 1
     time: datetime

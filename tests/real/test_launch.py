@@ -130,20 +130,23 @@ def test_tp_2_and_direct_workers_agree_behind_smg_and_outlive_their_fork_server(
 
 
 @pytest.mark.parametrize(
-    ("keys", "error"),
+    ("keys", "code"),
     [
-        (
-            {"decode": {"args": ["--no-such-flag"]}},
-            "^decode-0 exited with code 2: .*--no-such-flag",
-        ),
-        ({"prefill": {"tp": 2}}, "^prefill-0 .*: RuntimeError: .* exceeds"),  # 3 KV heads
-        (
-            {"transfer": {"force_rdma": True, "ib_device": "absent_0"}},
-            "^(prefill|decode)-0 .*(IB|InfiniBand|RDMA|Mooncake)",
-        ),
+        ({"decode": {"args": ["--no-such-flag"]}}, "unknown-flag"),
+        ({"prefill": {"tp": 2}}, "tp-does-not-divide"),  # 3 KV heads
+        ({"transfer": {"force_rdma": True, "ib_device": "absent_0"}}, "ib-device-absent"),
+        ({"transfer": {"force_rdma": True, "ib_device": "auto"}}, "no-rdma"),
     ],
-    ids=["flag", "tp", "force_rdma"],
+    ids=["flag", "tp", "device", "force_rdma"],
 )
-def test_a_failed_start_shows_sglangs_own_error(tmp_path, keys, error):
+def test_preflight_stops_a_start_before_any_worker_runs(cli, keys, code):
+    assert f"error [{code}]" in cli.run("up", cli.topology(**REAL | keys), code=1).stderr
+    assert not list(Store("sim").logs.glob("prefill*"))
+    assert cli.json("status")["findings"][0]["code"] == code
+
+
+def test_past_a_waiver_a_failed_start_shows_sglangs_own_error_and_its_fix(tmp_path):
+    keys = {"prefill": {"tp": 2}, "waive": "tp-does-not-divide"}
+    error = r"(?s)^prefill-0 .*: RuntimeError: .* exceeds.*error \[tp-does-not-divide\].*Fix: "
     with pytest.raises(pdserve.StartError, match=error), serve(tmp_path, **REAL | keys):
         pass

@@ -54,6 +54,14 @@ def test_the_first_request_gets_the_greedy_tokens_of_a_direct_worker(deployment,
     assert greedy(deployment) == undivided
 
 
+def test_the_transport_is_named_with_its_evidence(deployment):
+    [pair] = deployment.status().pairs
+    expected = {"mooncake": ("tcp", "Mooncake"), "nixl": ("shm", "UCX")}
+    assert (pair.transport, pair.evidence.split()[0]) == expected[
+        deployment.topology.transfer_backend
+    ]
+
+
 class TestContract(EngineContract):
     pass
 

@@ -5,8 +5,8 @@ import pytest
 from support import family, serve, survivors
 
 from pdserve import StartError, UsageError
-from pdserve.engine import install
 from pdserve.host import gpus
+from pdserve.host.extras import install_command
 
 
 def failure(folder, **keys):
@@ -21,6 +21,7 @@ def test_the_first_to_fail_is_named_with_its_real_error(tmp_path):
     late = {"args": ["--sim-start-seconds", 600, "--sim-fault", "crash"]}
     error = failure(tmp_path, prefill=late, decode={"args": ["--sim-fault", "crash"]})
     assert error.startswith("decode-0 was killed by SIGKILL: RuntimeError: simulated crash\n")
+    assert "error [unknown-error]" in error
 
 
 @pytest.mark.parametrize(
@@ -74,12 +75,14 @@ def test_cuda_without_a_gpu_does_not_fall_back_to_the_cpu(tmp_path, monkeypatch)
 
 
 def test_a_missing_engine_gives_the_install_command(tmp_path, monkeypatch):
-    monkeypatch.setattr(install.importlib.util, "find_spec", lambda _: None)
-    assert "pip install '.[sglang,nixl]'" in failure(tmp_path, engine="sglang", device="cpu")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['sglang'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    error = failure(tmp_path, engine="sglang", device="cpu", model=str(tmp_path))
+    assert error.startswith("preflight refuses:\nerror [engine-missing]")
+    assert install_command("sglang", "nixl") in error
 
 
-def test_a_missing_model_folder_is_bad_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(install, "missing", lambda *_: [])
+def test_a_missing_model_folder_is_bad_input(tmp_path):
     deployment = serve(tmp_path, engine="sglang", device="cpu", model="./nowhere")
     with pytest.raises(UsageError, match="cannot read the model"), deployment:
         pass
