@@ -2,16 +2,18 @@
 
 import importlib.util
 import os
+import re
 import shutil
-import subprocess
-import sys
 import sysconfig
+from pathlib import Path
 from typing import Literal
 
+from pdserve.engine import inspection
 from pdserve.host.spec import search_path
 from pdserve.topology.model import SingleNodeTopology
 
 Backend = Literal["nixl", "mooncake"]
+TESTED_VERSION = "0.5.23"
 
 
 def executable() -> str:
@@ -20,11 +22,39 @@ def executable() -> str:
     return shutil.which("sglang", path=path) or "sglang"
 
 
+def engine_version() -> str | None:
+    """Of the SGLang that this Python would import. Empty if it does not say."""
+    spec = importlib.util.find_spec("sglang")
+    if not spec or not spec.origin:
+        return None
+    beside = list(Path(spec.origin).parents[1].glob("sglang-*.dist-info"))
+    if len(beside) == 1:
+        return beside[0].stem.removeprefix("sglang-")
+    from importlib import metadata  # slow to import, and only an editable install needs it
+
+    try:
+        return metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def torch_cuda() -> int | None:
+    """The major version of the CUDA that PyTorch was built for."""
+    spec = importlib.util.find_spec("torch")
+    try:
+        text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    except OSError:
+        return None
+    found = re.search(r"^cuda\b.*= ['\"](\d+)\.", text, re.M)
+    return int(found[1]) if found else None
+
+
 def _mooncake_error() -> str | None:
     """Its wheel installs anywhere, but loads only with the system's RDMA libraries."""
-    argv = [sys.executable, "-P", "-c", "import mooncake.engine"]
-    run = subprocess.run(argv, capture_output=True, text=True, errors="replace", check=False)
-    return (run.stderr.strip().rpartition("\n")[2] or "it crashed") if run.returncode else None
+    try:
+        return inspection.import_error("mooncake", os.environ)
+    except inspection.InspectionError as error:
+        return str(error)
 
 
 def choose_backend(topology: SingleNodeTopology) -> Backend:
@@ -33,29 +63,5 @@ def choose_backend(topology: SingleNodeTopology) -> Backend:
         return topology.transfer_backend
     if topology.force_rdma:
         return "mooncake"
-    on_cpu = topology.device == "cpu" and topology.engine == "sglang" and topology.prefill_workers
+    on_cpu = topology.device == "cpu" and topology.engine == "sglang"
     return "mooncake" if on_cpu and not _mooncake_error() else "nixl"
-
-
-def missing(topology: SingleNodeTopology, backend: Backend) -> list[str]:
-    """What must be installed before this topology can start."""
-    if topology.engine == "simulated":
-        return []
-
-    def install(extra: str) -> str:
-        return f"In pdserve's checkout, run `make install` or `pip install '.[{extra}]'`."
-
-    on_cpu = topology.device == "cpu"
-    if not importlib.util.find_spec("sglang"):
-        # On CUDA the workers need nothing of ours, so an SGLang elsewhere on PATH will do.
-        elsewhere = not on_cpu and executable() != "sglang"
-        return [] if elsewhere else [f"SGLang is not installed. {install('sglang,nixl')}"]
-    if not topology.prefill_workers:
-        return []
-    if not importlib.util.find_spec(backend):
-        extra = "mooncake-cpu" if on_cpu and backend == "mooncake" else backend
-        return [f"the {backend} backend is not installed. {install(extra)}"]
-    if on_cpu and topology.transfer_backend == "mooncake" and (error := _mooncake_error()):
-        packages = "libibverbs1 librdmacm1 libnuma1 libcurl4"
-        return [f"Mooncake does not load: {error}. On Debian, `apt-get install {packages}`."]
-    return []
