@@ -15,10 +15,10 @@ import functools
 import importlib.util
 import math
 import re
+import resource
 import statistics
 import subprocess
 import sys
-import time
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -327,13 +327,12 @@ def report_time(data):
     times = defaultdict(list)
     for _ in range(15):
         for name, argv in commands.items():
-            start = time.perf_counter()
+            # A plan waits for nothing, and CPU time leaves out a busy host's other work.
+            start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
             subprocess.run(argv, check=True, stdout=subprocess.DEVNULL)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start)
     taken, base = map(statistics.median, times.values())
-    print(
-        f"\na local plan takes {taken:.2f} s, {taken / base:.1f} times importing typer and psutil"
-    )
+    print(f"\na local plan takes {taken:.2f} CPU s, {taken / base:.1f}x importing typer and psutil")
     return taken < 1
 
 

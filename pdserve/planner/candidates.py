@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pdserve.host import placement
 from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
@@ -55,19 +54,16 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
 
 
 def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
-    """Where `up` would put the workers. If all links are alike, there is nothing to search for."""
-    wants = [
-        placement.Want(f"{role}-{ordinal}", "", role, tp)
-        for role, (count, tp) in layout.roles.items()
-        for ordinal in range(count)
-    ]
-    if pool.is_uniform:
-        free = iter(pool.ids)
-        seats = {want.id: tuple(itertools.islice(free, want.tp)) for want in wants}
-    else:
-        placed = placement.place(pool.inventory, wants, allowed=pool.ids)
-        seats = {id_: seat.gpu_ids for id_, seat in placed.items()}
-    return {role: [seats[want.id] for want in wants if want.role is role] for role in layout.roles}
+    """Much as `up` would place the workers, without its search for each of dozens of layouts."""
+    seats: dict[Role, list[tuple[int, ...]]] = {}
+    taken: set[int] = set()
+    for role, (count, tp) in sorted(layout.roles.items(), key=lambda item: -item[1][1]):
+        seats[role] = [group for group in pool.groups(tp) if taken.isdisjoint(group)][:count]
+        taken.update(*seats[role])
+        while len(seats[role]) < count:  # the wider workers have broken up this role's groups
+            seats[role].append(tuple(card for card in pool.ids if card not in taken)[:tp])
+            taken.update(seats[role][-1])
+    return seats
 
 
 def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:

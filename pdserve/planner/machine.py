@@ -4,14 +4,16 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pdserve.errors import UsageError
+from pdserve.host import placement
 from pdserve.host.inventory import Gpu, Inventory, Link
 from pdserve.planner import cards
 from pdserve.planner.cards import Card, Speeds
 from pdserve.sizing.config import printable
+from pdserve.topology.model import Role
 
 MAX_CARDS = 72  # the largest NVLink domain
 
@@ -38,6 +40,7 @@ class Pool:
     inventory: Inventory
     on_cpu: bool = False
     sliced: bool = False  # MIG instances, which cannot work together
+    _groups: dict[int, list[tuple[int, ...]]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def is_uniform(self) -> bool:
@@ -61,6 +64,19 @@ class Pool:
         if worst is Link.SYS:
             return Path("PCIe across sockets", pcie and pcie / 2)
         return Path("PCIe", pcie)
+
+    def groups(self, tp: int) -> list[tuple[int, ...]]:
+        """The cards divided into workers of `tp`, the best joined first."""
+        if tp not in self._groups:
+            found = [self.ids[at : at + tp] for at in range(0, len(self.ids) - tp + 1, tp)]
+            if tp > 1 and not self.is_uniform:
+                wants = [placement.Want(str(n), "", Role.DIRECT, tp) for n in range(len(found))]
+                seats = placement.place(self.inventory, wants, allowed=self.ids)
+                found = [seat.gpu_ids for seat in seats.values()]
+            self._groups[tp] = sorted(
+                found, key=lambda group: -(self.path_within(group).speed or 0)
+            )
+        return self._groups[tp]
 
     def path_within(self, ids: Iterable[int]) -> Path:
         return self.path(itertools.combinations(ids, 2))

@@ -92,6 +92,8 @@ def test_every_option_fits_and_its_file_loads(tmp_path_factory, name, host, cont
     rates = [option.estimate.goodput for option in here if option.estimate]
     assert rates == sorted(rates, reverse=True)
     for option in found.options:
+        ids = [card for each in option.workers for card in each.gpu_ids]
+        assert option.hosts > 1 or len(set(ids)) == option.layout.gpus
         for each in option.workers:
             used = each.fit.weight_bytes_per_card + each.fit.kv_bytes_per_card
             assert used < option.pool.card.memory_bytes
@@ -128,6 +130,12 @@ def test_transfer_takes_the_link_at_hand():
     fast, slow = transfer("2xH100"), transfer("2xH100-PCIe")
     assert (fast.size, fast.link, slow.link) == (1024 * 131_072, "NVLink", "PCIe")
     assert slow.ms == pytest.approx(fast.ms * 450 / 64)
+    workers = [
+        each
+        for option in plan("Qwen3-32B", HOSTS["nvlink-pairs"]).options
+        for each in option.workers
+    ]
+    assert {each.path.name for each in workers if each.tp == 2} == {"NVLink"}
 
 
 def test_an_objective_that_nothing_meets_is_said():
@@ -272,8 +280,7 @@ def test_the_choice_for_up(tmp_path):
 def command(*args, code=0):
     """Also fails if a local plan imports anything heavy."""
     script = (
-        "import atexit, os, sys; from pdserve.cli import app, main, plan\n"
-        "app.command('plan')(plan.run)\n"
+        "import atexit, os, sys; from pdserve.cli import main\n"
         "heavy = {'sglang', 'torch', 'transformers', 'numpy', 'httpx', 'aiohttp'}\n"
         "atexit.register(lambda: heavy & set(sys.modules) and os._exit(9)); main()"
     )
