@@ -131,11 +131,10 @@ class Log:
         # What follows the block's last newline is no line.
         while self._traceback and index < len(rows) - (not rows[-1]):
             # Only the last frame says anything.
-            if not (
-                index + 2 < len(rows)
-                and rows[index + 2].startswith(b'  File "')
-                and rows[index].startswith((b'  File "', b"    "))
-            ):
+            inner = rows[index].startswith((b'  File "', b"    ")) and any(
+                row.startswith(b'  File "') for row in rows[index + 1 : index + 4]
+            )
+            if not inner:
                 self._take(rows, index)
             index += 1
         return index

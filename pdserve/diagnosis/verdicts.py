@@ -53,7 +53,8 @@ def _signs() -> list[tuple[catalogue.Sign, str]]:
 
 
 def _is_harmless(*texts: str) -> bool:
-    return any(sign.is_in(text) for text in texts for sign in catalogue.harmless())
+    whole = "\n".join(texts)
+    return any(sign.is_in(whole) for sign in catalogue.harmless() if sign.pieces[0] in whole)
 
 
 def quotes_a_user(text: str) -> bool:
@@ -61,7 +62,8 @@ def quotes_a_user(text: str) -> bool:
 
 
 def _known(lines: Sequence[tuple[int, str]]) -> Verdict | None:
-    for sign, code in _signs():
+    whole = "\n".join(text for _, text in lines)
+    for sign, code in [each for each in _signs() if each[0].pieces[0] in whole]:
         for number, text in lines:
             if sign.is_in(text):
                 return Verdict(code, number, _quote(text, text.find(sign.pieces[-1])))

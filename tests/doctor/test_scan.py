@@ -207,7 +207,7 @@ def test_memory_is_flat_over_long_logs_and_giant_lines(tmp_path):
 
 def test_an_empty_log_is_not_called_healthy(tmp_path):
     assert codes(diagnose(written(tmp_path, worker="\n")), "info") == ["not-checked"]
-    (tmp_path / "worker.log").write_bytes(bytes(range(256)))
+    (tmp_path / "worker.log").write_bytes(bytes(range(128, 256)))
     assert codes(diagnose([tmp_path]), "info") == ["not-checked"]
 
 
