@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from pdserve.errors import ChangeError, PdserveError, UsageError
 from pdserve.router.command import ROUTER
-from pdserve.supervisor import fleet
+from pdserve.supervisor import fleet, recipes
 from pdserve.supervisor.changes import Edit, Request
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.states import DeploymentState, State
@@ -73,6 +73,10 @@ async def change(
     lines = differences(changes.wish.topology, goal)
     steps, down = changes.rehearse(goal)
     warnings = [f"{name} will not be served for a while: no GPU is free" for name in sorted(down)]
+    warnings += [
+        f"{name} is out of the router for a moment: its new workers cannot pair with the old"
+        for name in sorted(recipes.repooled(changes.wish.topology, goal) - down)
+    ]
     if not dry_run:
         summary = "; ".join(line[2:] for line in lines[:4]) + ("; ..." if len(lines) > 4 else "")
         request = Request(edit, f"{verb} ({summary or 'no difference'})", models)

@@ -58,5 +58,14 @@ def wanted(topology: Topology) -> list[Wanted]:
     ]
 
 
+def repooled(old: Topology, new: Topology) -> set[str]:
+    """The models whose prefills and decodes must all be exchanged at one moment."""
+    was, now = (
+        {m.model_name: recipe(m, Role.PREFILL, 1).pool for m in each.models if m.prefill_workers}
+        for each in (old, new)
+    )
+    return {name for name in was.keys() & now.keys() if was[name] != now[name]}
+
+
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

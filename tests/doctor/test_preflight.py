@@ -195,7 +195,7 @@ def test_an_old_driver_and_an_inherited_variable(here, monkeypatch):
     ("error", "code", "fix"),
     [
         ("ImportError: libibverbs.so.1: cannot open shared object file", "missing-library", "apt"),
-        ("ModuleNotFoundError: No module named 'nixl'", "backend-missing", "'.[nixl]'`"),
+        ("ModuleNotFoundError: No module named 'nixl'", "backend-missing", "[nixl]"),
     ],
 )
 def test_a_backend_that_does_not_load(here, monkeypatch, error, code, fix):

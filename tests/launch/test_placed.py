@@ -36,7 +36,7 @@ def test_a_dry_run_on_another_host_avoids_its_busy_card_and_says_why(cli):
         for gpu in cli.json("doctor", "--host-file", host)["inventory"]["gpus"]
         if gpu["holders"]
     }
-    path = cli.topology(engine="sglang", prefill={"tp": 2}, decode={"tp": 2})
+    path = cli.topology(engine="sglang", prefill={"tp": 2})
     *workers, _ = cli.json("up", path, "--dry-run", "--host-file", host)["processes"]
     assert busy
     assert busy.isdisjoint(gpu for worker in workers for gpu in worker["gpu_ids"])

@@ -56,9 +56,6 @@ def test_our_own_probes_are_not_news():
     assert logs.is_news("Load weight begin.")
 
 
-def test_mooncakes_quiet_fall_back_to_tcp_is_recognised():
-
-
 HARMLESS = "Traceback (most recent call last):\n  File 'a'\nhub.EntryNotFoundError: 404\n"
 FATAL = (
     "[TP0] Scheduler hit an exception: Traceback (most recent call last):\n"
