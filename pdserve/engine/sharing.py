@@ -13,14 +13,12 @@ DEFAULT_TOTAL = 0.75
 SHARED_ENV = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
 
 
-def memory_fraction(sharers: int, total: float | None = None, *, running: int = 0) -> float:
-    """For a worker on a card of `sharers` workers, itself included.
+def memory_fraction(sharers: int, total: float | None = None) -> float:
+    """For each worker on a card. It is safe in any order of starts, though later ones get less.
 
-    `total` is the part of the card for all their weights and KV pools. `running` is how many of
-    the others hold their memory already: with it the shares come out about equal. Without it the
-    result is safe in any order, but each later starter gets less.
+    `total` is the part of the card for all their weights and KV pools.
     """
     total = DEFAULT_TOTAL if total is None else total
-    if not (0 <= running < sharers and 0 < total <= 1):
-        raise ValueError(f"cannot split {total} among {sharers} workers with {running} running")
-    return max(int(total / (sharers - running) * 10_000 + 1e-6), 1) / 10_000
+    if not 0 < total <= 1:
+        raise ValueError(f"cannot split {total} among {sharers} workers")
+    return max(int(total / sharers * 10_000 + 1e-6), 1) / 10_000
