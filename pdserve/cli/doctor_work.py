@@ -58,12 +58,15 @@ def _count(number: int, noun: str) -> str:
 
 def examine(request: Request) -> Report:
     waive = catalogue.known_codes(request.waive)
+    refusal = None
     if request.file:
-        subject, warnings = _subject(load(request), request.host_file)
+        subject, warnings, refusal = _subject(load(request), request.host_file)
     else:
         inventory = host_file.read(request.host_file) if request.host_file else discovery.discover()
         subject, warnings = Subject(inventory=inventory, local=not request.host_file), []
     findings = preflight.check(dataclasses.replace(subject, waive=waive | set(subject.waive)))
+    if refusal:
+        findings.insert(0, catalogue.finding("router-key", refusal.partition("\n")[0]))
     about = str(request.file or request.host_file or "This host")
     return Report(findings, subject.inventory, about, notes=warnings)
 
@@ -78,8 +81,8 @@ def load(request: Request) -> Topology:
     return loading.read(request.file, given)
 
 
-def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str]]:
-    """With the plan's own warnings."""
+def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], str | None]:
+    """With the plan's own warnings, and its refusal."""
     from pdserve.supervisor import vetting
     from pdserve.supervisor.plan import Plan
 
@@ -88,7 +91,7 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str]]
         surveyed = host or topology.engine == "sglang"
         inventory = subject.inventory if surveyed else discovery.discover()
         subject = dataclasses.replace(subject, inventory=inventory, ports=tuple(plan.ports.fixed))
-        return subject, plan.warnings
+        return subject, plan.warnings, plan.refusal
 
 
 def explain(paths: Sequence[Path], name: str | None) -> Report:

@@ -65,6 +65,17 @@ def diagnose_text(text: str, source: str) -> list[Finding]:
     return _findings([Log(source, [text.encode(errors="replace")])], every_life=False)
 
 
+def root_error(output: str, *, marked_only: bool = False) -> str | None:
+    """The line that says why a process ended.
+
+    If it was ended from outside, only an error that the engine itself marks as fatal counts.
+    """
+    events = _events([Log("", [output.encode(errors="replace")])], every_life=False)
+    errors = [e for e in events if e.rank <= _Rank.CONSEQUENCE and e.verdict.marked >= marked_only]
+    first = min(errors, key=lambda event: (event.rank, event.moment), default=None)
+    return first.verdict.quote.partition("\n")[0] if first else None
+
+
 def _findings(logs: Sequence[Log], *, every_life: bool) -> list[Finding]:
     groups: dict[object, list[_Event]] = {}
     for event in sorted(_events(logs, every_life), key=lambda event: (event.rank, event.moment)):

@@ -1,4 +1,4 @@
-"""Reads an engine's or a router's output: how far a start has come, and what went wrong."""
+"""Reads an engine's or a router's output: how far a start has come, and what is worth showing."""
 
 import re
 
@@ -14,10 +14,6 @@ _PHASES = {
     "graph begin": "capturing CUDA graphs",
     "Uvicorn running on": "warming up",
 }
-_TRACEBACK = "Traceback (most recent call last)"
-_FATAL_TRACEBACK = re.compile(r"hit an exception|Initialization failed")
-_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(Error|Exception)\b.*")
-_ERROR = re.compile(r"(^|: )error: |panicked at|Fatal Python error")
 _ECHO = re.compile(r"sigquit|kill_process_tree|^\s+\[--|^usage: |server_args=", re.I)
 
 
@@ -33,23 +29,6 @@ def is_news(line: str) -> bool:
 
 def phase(line: str) -> str | None:
     return next((name for sign, name in _PHASES.items() if sign in line), None)
-
-
-def root_error(output: str, *, marked_only: bool = False) -> str | None:
-    """The line that says why a process failed.
-
-    When a worker's inner process fails, the last traceback is usually a consequence, and earlier
-    ones may be harmless. SGLang marks the one that matters.
-    """
-    lines = [plain(line) for line in output.splitlines()]
-    starts = [index for index, line in enumerate(lines) if _TRACEBACK in line]
-    fatal = [index for index in starts if _FATAL_TRACEBACK.search(lines[index])]
-    if marked_only and not fatal:
-        return None
-    for start in fatal[:1] or starts[-1:]:
-        if found := next(filter(_EXCEPTION.fullmatch, lines[start:]), None):
-            return found[:500]
-    return next((line.strip()[:500] for line in lines if _ERROR.search(line)), None)
 
 
 def excerpt(output: str, count: int = 20) -> list[str]:

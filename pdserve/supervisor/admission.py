@@ -1,7 +1,7 @@
 """Whether a running deployment can become what is asked of it."""
 
+from pdserve.diagnosis import catalogue
 from pdserve.errors import ConflictError
-from pdserve.supervisor.plan import check_waivers
 from pdserve.supervisor.site import Site
 from pdserve.topology.assignments import Wish
 from pdserve.topology.model import Topology
@@ -26,7 +26,7 @@ _FIXED = {
 def check(before: Wish, after: Wish, site: Site) -> None:
     """Raises `ConflictError`, or `TopologyError` if `after` is malformed."""
     _same_host(before.file, after.file)
-    check_waivers(after.file)
+    catalogue.known_codes(after.file.waive)
     _arithmetic(before, after, site)
     topology = after.topology
     room = site.room(topology)

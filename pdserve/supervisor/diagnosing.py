@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Collection
 from pathlib import Path
 
+from pdserve.diagnosis import scan, verdicts
 from pdserve.errors import UsageError
 from pdserve.findings import Finding, Severity
 from pdserve.supervisor.store import Store
@@ -41,8 +42,6 @@ def _size(path: Path) -> int:
 
 def _errors(since: dict[Path, int], texts: Collection[str]) -> list[Finding]:
     """Root cause first. `texts` are what we saw ourselves, which the logs may not show."""
-    from pdserve.diagnosis import scan, verdicts  # a deployment without faults never needs it
-
     try:
         found = scan.diagnose([path for path in since if path.is_file()], since)
     except (UsageError, OSError):

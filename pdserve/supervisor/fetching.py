@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from pdserve.engine import logs, model
+from pdserve.diagnosis import scan
+from pdserve.engine import model
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child
 from pdserve.supervisor.progress import insist_on_progress
@@ -33,5 +34,5 @@ async def fetch(
         await child.close()
     if end.code == 0 and (folder := model.fetched_folder(end.tail)):
         return folder
-    said = logs.root_error(end.tail) or f"the download of {topology.model_path} {end}"
+    said = scan.root_error(end.tail) or f"the download of {topology.model_path} {end}"
     raise TroubleError(said.removeprefix("error: "))

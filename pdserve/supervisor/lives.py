@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 import aiohttp
 
+from pdserve.diagnosis import scan
 from pdserve.engine import footprint, logs
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http, ports, tree
@@ -99,7 +100,7 @@ class Life:
                 await self._clear_away(self.child)
                 end = await self.child.exited()
                 output, crashed = end.tail, crashed or (end.code or 0) > 0
-            error_line = logs.root_error(output, marked_only=not crashed)
+            error_line = scan.root_error(output, marked_only=not crashed)
             context.post(m.Gone(*self._of, error_line, tuple(logs.excerpt(output))))
 
     async def _clear_away(self, child: Child) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pdserve.diagnosis import catalogue
 from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
@@ -62,6 +63,7 @@ class Plan:
         self.topology = topology
         self.site = Site(topology, host_file, dry_run=dry_run)
         self.warnings = list(self.site.warnings)
+        self.refusal: str | None = None  # what a dry run passes over, though `up` would not
         self.workers: dict[str, Worker] = {}
         self.router_key = secrets.token_urlsafe(32)
         self.api_key = os.environ.get(topology.api_key_variable or "") or None
@@ -74,7 +76,7 @@ class Plan:
         self._folders: dict[object, str | None] = {}
         self._preloaders: dict[object, ProcessSpec] = {}
         self._check_exposure(dry_run)
-        check_waivers(topology)
+        catalogue.known_codes(topology.waive)
         if not dry_run:
             for each in topology.models:
                 if folder := self.folder(each):
@@ -106,8 +108,7 @@ class Plan:
             )
         if refusal and not dry_run:
             raise UsageError(refusal)
-        if refusal:
-            self.warnings.append(f"`up` will refuse this: {refusal}")
+        self.refusal = refusal
 
     def _seat_all(self) -> None:
         everyone = [(each, spec) for each in self.topology.models for spec in each.workers]
@@ -262,23 +263,17 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         helpers = {spec.id: spec for spec in self.preloaders().values()}
+        refusals = [f"`up` will refuse this: {self.refusal}"] if self.refusal else []
         fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
         workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
         return {
             "processes": [*workers, self.process(ROUTER).masked()],
             "helpers": [spec.masked() for spec in (*fetches, *helpers.values())],
-            "warnings": self.warnings,
+            "warnings": self.warnings + refusals,
         }
 
     def close(self) -> None:
         self.ports.close()
-
-
-def check_waivers(topology: Topology) -> None:
-    if topology.waive:
-        from pdserve.diagnosis.catalogue import known_codes
-
-        known_codes(topology.waive)
 
 
 def _want(each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None) -> Want:

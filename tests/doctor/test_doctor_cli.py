@@ -141,3 +141,8 @@ def test_a_secret_is_known_by_its_shape(text):
 def test_what_is_no_secret_is_kept():
     text = "#new-token: 4, token usage: 0.1, max_tokens=5 'api_key': None KeyError: 'x' http://h:1/"
     assert redact(text) == text
+
+
+def test_what_up_would_refuse_of_the_router_is_an_error(cli):
+    path = cli.topology(router={"host": "0.0.0.0", "port": 0})
+    assert [each["code"] for each in cli.json("doctor", path, code=1)["findings"]] == ["router-key"]

@@ -151,7 +151,9 @@ def test_the_router_follows_from_the_workers(plan):
 
 
 def test_a_public_router_is_warned_of(plan):
-    assert "anyone who can reach" in " ".join(plan(router={"host": "0.0.0.0"}).warnings)
+    assert "anyone who can reach" in " ".join(
+        plan(router={"host": "0.0.0.0"}).describe()["warnings"]
+    )
 
 
 def test_ports_are_reserved_across_deployments_and_not_soon_reused():

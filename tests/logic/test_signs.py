@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdserve.diagnosis.scan import root_error
 from pdserve.engine import logs
 from pdserve.host.tree import Usage
 from pdserve.supervisor.probes import make_prompt, text_error
@@ -78,16 +79,16 @@ ECHO = "Traceback (most recent call last):\n  File 'c'\nEOFError\n"
     ],
 )
 def test_the_real_error_is_found(output, error):
-    assert logs.root_error(output) == error
+    assert root_error(output) == error
 
 
 def test_an_old_traceback_is_not_blamed_for_a_kill():
-    assert logs.root_error(HARMLESS, marked_only=True) is None
+    assert root_error(HARMLESS, marked_only=True) is None
 
 
 @given(st.text())
 def test_no_output_can_drive_a_terminal(output):
-    shown = "".join(logs.excerpt(f"\x1b]0;{output}\x07\x1b[2J")) + (logs.root_error(output) or "")
+    shown = "".join(logs.excerpt(f"\x1b]0;{output}\x07\x1b[2J")) + (root_error(output) or "")
     assert not set(shown) & set("\x1b\x07\x9b")
 
 
