@@ -20,7 +20,7 @@ from pdserve.topology.document import from_document
 WORKERS = 8
 TIMING = {"sim-step-ms": 100, "sim-prefill-ms": 2, "sim-decode-ms": 1, "max-running-requests": 8}
 BOUNDS = {"window": 5, "cooldown": 2}
-LONG_PROMPTS, LONG_ANSWERS = (250, 2), (5, 40)  # tokens in and out
+LONG_PROMPTS, LONG_ANSWERS = (250, 8), (5, 40)  # tokens in and out
 TTFT, TPOT, GIVE_UP = 3.0, 0.15, 10.0  # seconds
 
 
@@ -80,7 +80,7 @@ def swinging(rng, phase):
     def shape_at(at):
         return LONG_ANSWERS if at // phase % 2 else LONG_PROMPTS
 
-    requests = list(arrivals(rng, 8.5, 4 * phase, shape_at))
+    requests = list(arrivals(rng, 8, 4 * phase, shape_at))
     fixed = [(deployment(count, False), requests) for count in range(1, WORKERS)]
     *results, (good, moves) = run([*fixed, (deployment(WORKERS // 2, BOUNDS), requests)])
     for count, (met, _) in enumerate(results, 1):
@@ -91,8 +91,8 @@ def swinging(rng, phase):
 
 
 def steady(rng, seconds):
-    """An even mix, for which 4P4D is right: from light load to overload."""
-    rates = (4, 8, 11, 16)
+    """An even mix on 4P4D, from light load to overload."""
+    rates = (3, 6, 8, 16)
 
     def mixed(_):
         return rng.choice((LONG_PROMPTS, LONG_ANSWERS))
@@ -104,11 +104,11 @@ def steady(rng, seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--phase", type=float, default=60, help="seconds between swings")
+    parser.add_argument("--phase", type=float, default=90, help="seconds between swings")
     parser.add_argument("--only", choices=["swinging", "steady"])
     options = parser.parse_args()
     with harness.scratch():
         if options.only != "steady":
             swinging(random.Random(0), options.phase)
         if options.only != "swinging":
-            steady(random.Random(0), 2 * options.phase)
+            steady(random.Random(0), options.phase)

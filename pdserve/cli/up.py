@@ -71,9 +71,10 @@ def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
     from pdserve.service.restoring import restore
     from pdserve.supervisor.plan import Plan
 
-    wish, notes = restore(start.topology, store, reset=start.reset)
-    with contextlib.closing(Plan(wish.topology, dry_run=True, host_file=start.host_file)) as plan:
-        plan.warnings[:0] = notes
+    restored = restore(start.topology, store, reset=start.reset)
+    topology = restored.wish.topology
+    with contextlib.closing(Plan(topology, dry_run=True, host_file=start.host_file)) as plan:
+        plan.warnings[:0] = restored.notes
         described = plan.describe()
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)

@@ -43,7 +43,7 @@ def settle(launch: Launch, folder: str | None) -> Launch:
     model, worker = launch.model, launch.worker
     ep = model.ep_for(worker.role)
     in_args = reserved.value_of(model.args_for(worker.role), *reserved.EP_FLAGS) is not None
-    if ep == "auto" and (worker.tp_size == 1 or in_args or model.engine == "simulated"):
+    if ep == "auto" and (worker.tp_size == 1 or in_args or not model.on_gpus):
         ep = 1
     if ep == "auto" and folder:
         ep = _auto_ep(folder, worker.tp_size)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pdserve.errors import StartError, UsageError
 from pdserve.supervisor.store import Store
@@ -12,12 +13,21 @@ from pdserve.topology.model import Topology
 _RESET = "`pdserve up --reset` starts from the file alone."
 
 
-def restore(topology: Topology, store: Store, *, reset: bool) -> tuple[Wish, list[str]]:
-    """Also returns what the operator should be told. It changes nothing that is stored."""
+@dataclass(frozen=True)
+class Restored:
+    wish: Wish
+    notes: list[str]  # for the operator
+    unfinished: Wish | None = None  # never proved, so it is tried only once the rest serves
+
+
+def restore(topology: Topology, store: Store, *, reset: bool) -> Restored:
+    """It changes nothing that is stored."""
     if reset:
-        return Wish(topology), []
+        return Restored(Wish(topology), [])
     try:
-        wish, outdated = Wish.restore(topology, store.assignments())
+        proved, pending = store.assignments()
+        wish, outdated = Wish.restore(topology, proved)
+        unfinished = None if pending is None else Wish.restore(topology, pending)[0]
         changed = differences(topology, wish.topology)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         why = error if isinstance(error, ValueError) else "they are damaged"
@@ -27,7 +37,7 @@ def restore(topology: Topology, store: Store, *, reset: bool) -> tuple[Wish, lis
     notes = [f"the file has changed for {name}, and wins over its assignment" for name in outdated]
     if changed:
         notes.append(f"assignments are restored: {'; '.join(changed)}. {_RESET}")
-    return wish, notes
+    return Restored(wish, notes, unfinished)
 
 
 @contextlib.contextmanager

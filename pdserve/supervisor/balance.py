@@ -71,7 +71,9 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
         f"{queue:.1f} requests waiting for each worker, and decode was {use:.0%} full"
     )
     if statistics.fmean(each.prefill_queue >= _QUEUE for each in window) >= _STEADY:
-        count = _spare(last.decodes, max(use, last.decode_use), bounds.min_decode, last.prefills)
+        # Long answers outlast the traffic that asked for them, so the later half says more.
+        recent = statistics.fmean(each.decode_use for each in window[len(window) // 2 :])
+        count = _spare(last.decodes, recent, bounds.min_decode, last.prefills)
         return Shift(Role.PREFILL, count, facts) if count else None
     if statistics.fmean(each.decode_use >= _FULL for each in window) >= _STEADY:
         count = _spare(last.prefills, busy, bounds.min_prefill, last.decodes)
@@ -80,6 +82,12 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
 
 
 def _spare(workers: int, load: float, floor: int, takers: int) -> int:
-    """Half of what it could give, as its own load rises once the other side is freed."""
-    could = workers - max(floor, math.ceil(workers * load / _SLACK))
-    return max(0, min(takers, math.ceil(could / 2)))
+    """Its own load rises as the other side is freed, at most in step with that side's growth. So
+    it gives one if it has slack at today's flow, and more only if it would at the highest.
+    """
+
+    def copes(count: int) -> bool:
+        growth = (takers + count) / takers if count > 1 else 1
+        return workers * load * growth <= _SLACK * (workers - count)
+
+    return max(filter(copes, range(1, workers - floor + 1)), default=0)

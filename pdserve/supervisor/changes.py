@@ -6,6 +6,7 @@ dropped, which leaves a goal without it.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +39,9 @@ class Request:
     def is_about(self, model: str) -> bool:
         return self.models is None or model in self.models
 
+    def overlaps(self, other: "Request") -> bool:
+        return other.models is None or any(map(self.is_about, other.models))
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -55,8 +59,9 @@ class Changes:
         plan: Plan,
         desired: Desired,
         observed: Observed,
-        store: Callable[[Wish], object],
+        store: Callable[[Wish, Wish], object],
     ) -> None:
+        """`store` is given what has been proved, and the goal."""
         self.active = False  # there may be something to do
         self.wish = self._settled = wish
         self.pending: list[Request] = []
@@ -83,7 +88,7 @@ class Changes:
         self.failures = [each for each in self.failures if not request.is_about(each.model)]
         self._note(request.cause)
         self._aim(wish)
-        self._store(wish)
+        self._save()
         self.active = True
 
     def _aim(self, wish: Wish) -> None:
@@ -93,7 +98,7 @@ class Changes:
         self._desired.timeouts, self._desired.health = topology.timeouts, topology.health
         self._desired.pools = frozenset(want.recipe.pool for want in self._wanted)
 
-    def rehearse(self, topology: Topology) -> tuple[list[Step], set[str]]:
+    def rehearse(self, topology: Topology) -> fleet.Rehearsal:
         room = self._plan.site.room(topology)
         return fleet.rehearse(recipes.wanted(topology), self._members(), room)
 
@@ -115,18 +120,18 @@ class Changes:
         members = self._members()
         if step := fleet.next_step(self._wanted, members, self._room):
             return self._take(step)
-        missing = fleet.match(self._wanted, members, self._room)[0]
-        moving = any(member.joining or member.leaving for member in members)
+        missing, surplus = fleet.match(self._wanted, members, self._room)
+        moving = [member for member in members if member.joining or member.leaving]
         self._desired.shortfall = self._outage(members) if moving else _lack(missing)
-        if moving:
-            return []
-        if stuck := next((unit for unit in self._observed.workers if unit.trial), None):
-            return self._fail(stuck, "has no peer to be proved with")
-        for want in missing:
-            if self._drop(want.recipe.model, self._desired.shortfall):
-                return self.advance()
-        if self._router_is_settled():
-            self._settle()
+        if not moving:
+            if stuck := next((unit for unit in self._observed.workers if unit.trial), None):
+                return self._fail(stuck, "has no peer to be proved with")
+            # With a GPU lost, a goal that asks for no more than the last may still fall short.
+            for want in () if self._room.lost else missing:
+                if self._drop(want.recipe.model, self._desired.shortfall):
+                    return self.advance()
+        unsettled = {each.recipe.model for each in (*moving, *missing, *surplus)} if moving else ()
+        self._settle(unsettled)
         return []
 
     def _members(self) -> list[Member]:
@@ -191,7 +196,7 @@ class Changes:
             return False
         self.pending = kept
         self._aim(wish)
-        self._store(wish)
+        self._save()
         return True
 
     def _steer_router(self) -> list[m.Action]:
@@ -216,14 +221,15 @@ class Changes:
             self._router_args, ending[ROUTER] = goal.router_args, router.life
         return []
 
-    def _router_is_settled(self) -> bool:
+    def _router_serves(self, wish: Wish) -> bool:
+        """A model that is new to it needs a proof. Under load that takes long, so no other does."""
         observed, router = self._observed, self._observed.router
         if router.life <= self._desired.replace.get(ROUTER, -1):
             return False
-        proved = router.state is State.READY and bool(observed.proofs[ROUTER,].ok)
-        workers = observed.workers
-        hopeless = bool(workers) and all(map(observed.stranded, workers))
-        return proved or hopeless or router.state is State.FAILED
+        was, now = ({m.model_name for m in w.topology.models} for w in (self._settled, wish))
+        proved = now <= was or bool(observed.proofs[ROUTER,].ok)
+        hopeless = bool(observed.workers) and all(map(observed.stranded, observed.workers))
+        return (router.state is State.READY and proved) or hopeless or router.state is State.FAILED
 
     def _outage(self, members: Collection[Member]) -> str:
         kept = {each.model_name for each in self._settled.topology.models}
@@ -231,11 +237,33 @@ class Changes:
         down = sorted(name for name in kept if not fleet.can_serve(name, members))
         return f"not served during a change: {', '.join(down)}" if down else ""
 
-    def _settle(self) -> None:
-        if self.pending:
-            self._note("every change is done")
-        self._settled, self.active = self.wish, False
-        self._tell([*self.pending, *self._dropped])
+    def _settle(self, unsettled: Collection[str]) -> None:
+        """Answers each request whose own models have come to rest, unless it rests on another."""
+
+        def waits(request: Request) -> bool:
+            return any(map(request.is_about, unsettled))
+
+        before = len(self.pending)
+        if not unsettled and self._router_serves(self.wish):
+            self._settled, self.active = self.wish, False
+            self._tell([*self.pending, *self._dropped])
+        for request in list(self.pending) if unsettled else ():
+            earlier = self.pending[: self.pending.index(request)]
+            if not (waits(request) or any(map(request.overlaps, earlier))):
+                with contextlib.suppress(UsageError):
+                    wish = request.edit(self._settled)
+                    if wish.topology and self._router_serves(wish):
+                        self._settled = wish
+                        self._tell([request])
+        if self._router_serves(self._settled):
+            self._tell([request for request in self._dropped if not waits(request)])
+        if len(self.pending) < before:
+            self._save()
+            if not self.pending:
+                self._note("every change is done")
+
+    def _save(self) -> None:
+        self._store(self._settled, self.wish)
 
     def abandon(self) -> None:
         for request in self.pending:
@@ -243,7 +271,8 @@ class Changes:
         self._tell([*self.pending, *self._dropped])
 
     def _tell(self, requests: Collection[Request]) -> None:
-        self.pending, self._dropped = [], []
+        self.pending = [request for request in self.pending if request not in requests]
+        self._dropped = [request for request in self._dropped if request not in requests]
         for request in requests:
             request.over.set()
 

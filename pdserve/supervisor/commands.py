@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from pdserve.errors import ChangeError, PdserveError, UsageError
+from pdserve.errors import ChangeError, ConflictError, PdserveError, UsageError
 from pdserve.router.command import ROUTER
 from pdserve.supervisor import fleet, recipes
 from pdserve.supervisor.changes import Edit, Request
@@ -44,7 +44,8 @@ def _is_back(loop: Loop, id_: str, old_life: int) -> bool:
         raise PdserveError(f"{id_} did not come back: {unit.cause}\n  See `pdserve logs {id_}`.")
     if unit.state is State.PROVING:
         # It is up, but has nobody to be proved with.
-        return all(map(observed.stranded, [unit] if unit.role else observed.workers))
+        behind = [unit] if unit.role else observed.workers
+        return bool(behind) and all(map(observed.stranded, behind))
     return unit.state is State.READY and bool(observed.proofs[ROUTER,].ok)
 
 
@@ -71,7 +72,14 @@ async def change(
         site.update(survey, {gpu for w in loop.plan.workers.values() for gpu in w.spec.gpu_ids})
     goal = changes.admit(edit).topology
     lines = differences(changes.wish.topology, goal)
-    steps, down = changes.rehearse(goal)
+    rehearsal = changes.rehearse(goal)
+    steps, down = rehearsal.steps, rehearsal.down
+    if rehearsal.missing and not site.setting.lost:
+        made = rehearsal.missing[0].recipe
+        raise ConflictError(
+            f"does not fit: no {made.tp} GPUs would be left for a {made.role} of {made.model}\n"
+            "  Shrink another model first, or use `pdserve down` and `pdserve up`."
+        )
     warnings = [f"{name} will not be served for a while: no GPU is free" for name in sorted(down)]
     warnings += [
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"

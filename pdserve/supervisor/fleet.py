@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from pdserve.supervisor.recipes import Recipe, Wanted
 from pdserve.topology.model import Role
+from pdserve.topology.schema import MAX_GPUS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Room:
     cards: frozenset[int]
     slots: int = 1  # workers to a card
     lost: frozenset[int] = frozenset()
+    budget: int = MAX_GPUS  # ids from here on are no longer ours to use
+
+    def keeps(self, gpu_ids: Collection[int]) -> bool:
+        return self.lost.isdisjoint(gpu_ids) and all(gpu < self.budget for gpu in gpu_ids)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ def match(
 ) -> tuple[list[Wanted], list[Member]]:
     """What is missing, and who is surplus. Those that do not serve are the first to be that."""
     spare = sorted((m for m in members if not m.leaving), key=lambda m: not m.serving)
-    sound = [member for member in spare if room.lost.isdisjoint(member.gpu_ids)]
+    sound = [member for member in spare if room.keeps(member.gpu_ids)]
     missing = dict(enumerate(wanted))
     for pinned in (True, False):
         claimed = _claimed(missing.values()) if room.slots == 1 else set()
@@ -93,8 +98,12 @@ def next_step(wanted: Sequence[Wanted], members: Sequence[Member], room: Room) -
             return Add(want, cards)
     if victim := _make_room(missing, surplus, wanted, members, room):
         return Remove(victim.id, "makes room")
-    if surplus and not missing and not any(member.joining for member in members):
-        return Remove(surplus[-1].id, "no longer wanted")
+    coming = {each.recipe.model for each in (*missing, *(m for m in members if m.joining))}
+    staying = {want.recipe.model for want in wanted}
+    for member in reversed(surplus):
+        # A model that goes altogether may be what any newcomer replaces.
+        if not (member.recipe.model in coming if member.recipe.model in staying else coming):
+            return Remove(member.id, "no longer wanted")
     return None
 
 
@@ -141,13 +150,14 @@ def _make_room(
     staying = [member for member in members if not member.leaving]
     claimed = _claimed(missing)
     needed = sum(want.recipe.tp for want in missing)
-    free = len(room.cards) * room.slots - sum(len(member.gpu_ids) for member in staying)
+    free = len(room.cards) * room.slots - sum(c in room.cards for m in staying for c in m.gpu_ids)
     blocked = any(len(_free_for(w, missing, staying, room)) < w.recipe.tp for w in missing)
     if not blocked and needed <= free:
         return None
     in_the_way = [member for member in surplus if not claimed.isdisjoint(member.gpu_ids)]
     only_pinned = all(want.gpu_ids for want in missing)
-    candidates = (in_the_way if only_pinned else list(surplus))[::-1]
+    useful = [member for member in surplus if not room.cards.isdisjoint(member.gpu_ids)]
+    candidates = (in_the_way if only_pinned else useful)[::-1]
     first = missing[0].recipe if missing else None
     candidates.sort(key=lambda m: (m not in in_the_way, not first or m.recipe.role != first.role))
 
@@ -164,10 +174,15 @@ def _make_room(
     return next(iter(expendable or candidates), None)
 
 
-def rehearse(
-    wanted: Sequence[Wanted], members: Sequence[Member], room: Room
-) -> tuple[list[Step], set[str]]:
-    """The steps, if every one goes well, and the models that cannot serve at some point."""
+@dataclass(frozen=True)
+class Rehearsal:
+    steps: list[Step]
+    down: set[str]  # models that cannot serve at some point
+    missing: list[Wanted]  # at the end
+
+
+def rehearse(wanted: Sequence[Wanted], members: Sequence[Member], room: Room) -> Rehearsal:
+    """What happens if every step goes well."""
     now = [replace(m, joining=False) for m in members if not m.leaving]
     models = {w.recipe.model for w in wanted if can_serve(w.recipe.model, now)}
     steps: list[Step] = []
@@ -178,7 +193,9 @@ def rehearse(
         now = [member for member in now if member is not old]
         if not isinstance(step, Remove):
             cards = step.cards if isinstance(step, Add) else old.gpu_ids if old else ()
-            seat = step.wanted.gpu_ids or tuple(sorted(cards))[: step.wanted.recipe.tp]
+            load = Counter(card for member in now for card in member.gpu_ids)
+            emptiest = sorted(cards, key=lambda card: (load[card], card))
+            seat = step.wanted.gpu_ids or tuple(emptiest[: step.wanted.recipe.tp])
             now.append(Member(f"new-{len(steps)}", step.wanted.recipe, seat))
         pools = {member.recipe.pool for member in now}
         down |= {
@@ -186,4 +203,4 @@ def rehearse(
             for model in models
             if not any(can_serve(model, [m for m in now if m.recipe.pool == p]) for p in pools)
         }
-    return steps, down
+    return Rehearsal(steps, down, match(wanted, now, room)[0])

@@ -23,7 +23,7 @@ from pdserve.supervisor.launcher import Launcher
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.progress import insist_on_progress
 from pdserve.supervisor.pulse import Pulse
-from pdserve.supervisor.role_switch import switch_role
+from pdserve.supervisor.role_switch import switch_role, until_idle
 from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError, first_of
@@ -125,16 +125,26 @@ class Life:
         end: Exit | None = await first_of(child.exited(), self._until_ending(), watch(child, log))
         if not self._ending.is_set():
             raise TroubleError(str(end))
-        if self._hand_over and self._id != ROUTER:
+        if self._hand_over and self._id != ROUTER and await self._drain(child):
             witness = context.transports.witnesses.get(self._id)
             self.child, self.bequest = None, Bequest(child, self._litter, witness)
             return
         child.terminate()
         await first_of(child.exited(), self._killing.wait(), self._make_way(child))
 
+    async def _drain(self, child: Child) -> bool:
+        """Whether it has finished its requests, and can change sides."""
+        self._hand_over, context = False, self._context
+        idle = until_idle(self._plan, context.session, self._id)
+        try:
+            return await first_of(idle, child.exited(), self._killing.wait()) is None
+        except TroubleError as error:
+            context.warn(f"{self._id} is started afresh, as it cannot switch in place: {error}")
+            return False
+
     async def _spawn(self) -> Child:
         context = self._context
-        if self._of[1] > 1 or self._heritage:
+        if self._of[1] > 1 or (self._id != ROUTER and self._plan.workers[self._id].is_heir):
             self._plan.renew(self._id)
         context.transports.begin(self._id)
         child = await context.launcher.spawn(self._plan.process(self._id))

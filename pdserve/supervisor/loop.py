@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import aiohttp
 
+from pdserve.errors import UsageError
 from pdserve.findings import Finding
 from pdserve.host.tree import Identity
 from pdserve.supervisor import ledger, report
@@ -47,6 +48,7 @@ class Loop:
     ) -> None:
         self.plan, self.store = plan, store
         self.admin_url: str | None = None
+        self.unfinished: Wish | None = None  # the goal of the last run, if it did not get there
         self.observed = Observed(only=plan.only)
         self._desired = Desired()
         self.changes = Changes(wish, plan, self._desired, self.observed, self._remember)
@@ -105,11 +107,22 @@ class Loop:
         if not task.cancelled() and (error := task.exception()):
             self._queue.put_nowait(error)
 
-    def _remember(self, wish: Wish) -> None:
+    def _remember(self, proved: Wish, goal: Wish) -> None:
+        """A file that is being applied counts only once it is proved."""
+        pending = goal.record() if goal != proved and goal.file is proved.file else None
         try:
-            self.store.save_assignments(wish.record())
+            self.store.save_assignments(proved.record(), pending)
         except OSError as error:
             self.warn(f"assignments will not outlast this run: cannot store them: {error.strerror}")
+
+    def _resume(self) -> None:
+        """What no longer holds is forgotten only now, and what was under way is tried again."""
+        self._remember(self.changes.wish, self.changes.wish)
+        if unfinished := self.unfinished:
+            try:
+                self.submit(Request(lambda _: unfinished, "the change that was under way", None))
+            except UsageError as error:
+                self.warn(f"the change that was under way is given up: {error}")
 
     def status(self) -> Status:
         extras = report.Extras(
@@ -173,6 +186,7 @@ class Loop:
 
     def _decide(self) -> None:
         now, desired, observed = time.monotonic(), self._desired, self.observed
+        was_changing = self.changes.active
         # Even with no action of its own, a change may have altered what is desired.
         while actions := (
             reconcile(desired, observed, now)
@@ -185,6 +199,8 @@ class Loop:
             self._launcher.stock_up(serving=False)
             self._preparer.begin(self._newcomers)
             self._newcomers = []
+        if was_changing and not self.changes.active:
+            self._launcher.stock_up(serving=True)
         self._patrol.cancel_outdated()
         while observed.journal:
             self.publisher.journal(observed.journal.pop(0))
@@ -206,9 +222,9 @@ class Loop:
             case m.Route(workers):
                 self._context.roster.want(workers)
             case m.Declare(DeploymentState.READY):
-                if not self._has_served:  # what did not hold any more is forgotten only now
-                    self._remember(self.changes.wish)
-                self._has_served = True
+                if not self._has_served:
+                    self._has_served = True
+                    self._resume()
                 self._launcher.stock_up(serving=True)
             case m.Enlist(id_, heir_of=str(of)):
                 self._crew.name_heir(id_, of)

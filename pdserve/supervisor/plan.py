@@ -38,6 +38,7 @@ class Worker:
     launch: Launch
     recipe: Recipe
     why: str  # it has these GPUs
+    is_heir: bool = False  # of another's ports, and if all goes well of its process
     # Decodes remember a prefill by its bootstrap port, and hang if it comes back from being a
     # decode behind the same one. A running engine cannot change its port, so we lend it another.
     was_prefill: bool = False
@@ -156,7 +157,7 @@ class Plan:
         old = self.workers[of]
         self._enter(each, spec, Seat(old.spec.gpu_ids, f"was {of}"), old.launch.ports)
         heir = self.workers[spec.worker_id]
-        heir.was_prefill = old.spec.role is Role.PREFILL
+        heir.is_heir, heir.was_prefill = True, old.spec.role is Role.PREFILL
         heir.relay_port = self.ports.another() if old.was_prefill else None
         return spec.worker_id
 

@@ -1,8 +1,10 @@
-"""Turns a worker that has left the router from one side to the other, in place."""
+"""Turns a worker that has left the router from one side to the other, in place.
+
+Both halves raise `TroubleError` if it must be restarted instead.
+"""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Collection
 
 import aiohttp
@@ -14,24 +16,30 @@ from pdserve.supervisor.tasks import TroubleError
 from pdserve.topology.model import Role
 
 
+async def until_idle(plan: Plan, session: aiohttp.ClientSession, id_: str) -> None:
+    """In its old role. Its load report may lag, so the engine is asked whether it could switch."""
+    role = Role.DECODE if plan.workers[id_].recipe.role is Role.PREFILL else Role.PREFILL
+    await _insist(WorkerClient(session, plan.url(id_)), role, 0, rehearsal=True)
+
+
 async def switch_role(
     plan: Plan, session: aiohttp.ClientSession, id_: str, up: Collection[str]
 ) -> None:
-    """Waits for its last requests first. Raises `TroubleError` if it must be restarted instead."""
-    recipe, drain = plan.workers[id_].recipe, plan.topology.timeouts.drain
-    alike = [
-        other for other in up if other in plan.workers and plan.workers[other].recipe == recipe
-    ]
-    graph_gb = 0.0
+    """Under its new id. A decode that is `up` tells how much memory its CUDA graphs will take."""
+    workers, recipe, graph_gb = plan.workers, plan.workers[id_].recipe, 0.0
+    alike = [other for other in up if other in workers and workers[other].recipe == recipe]
     if recipe.role is Role.DECODE and alike:
         with contextlib.suppress(*http.FAILURES):
             peer = WorkerClient(session, plan.url(alike[0]))
             graph_gb = await asyncio.wait_for(peer.decode_graph_gb(), 5)
-    worker, deadline = WorkerClient(session, plan.url(id_)), time.monotonic() + drain
+    await _insist(WorkerClient(session, plan.url(id_)), recipe.role, graph_gb, rehearsal=False)
+
+
+async def _insist(worker: WorkerClient, role: Role, graph_gb: float, *, rehearsal: bool) -> None:
     try:
-        while not await worker.switch_role(recipe.role, graph_gb):
-            if time.monotonic() > deadline:
-                raise TroubleError(f"it still had requests after {drain:g} s")
+        while not await worker.switch_role(role, graph_gb, rehearsal=rehearsal):
+            if not rehearsal:
+                raise TroubleError("it has been sent requests past the router")
             await asyncio.sleep(0.2)
     except http.FAILURES as error:
         raise TroubleError(http.describe(error)) from None

@@ -113,7 +113,7 @@ class Site:
         slots = self.setting.sharers
         if topology.share_gpus and not self.has_cards:  # there is no memory to divide
             slots = 2 * math.ceil(sum(w.tp_size for w in topology.workers) / max(1, len(cards))) + 2
-        return Room(cards, slots, self.setting.lost)
+        return Room(cards, slots, self.setting.lost, topology.total_gpu_budget)
 
     @property
     def busy(self) -> set[int]:

@@ -18,6 +18,8 @@ from pdserve.host import files, tree
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _EVENTS_BYTES = 8 << 20
 
+Record = list[dict[str, Any]]
+
 
 def home() -> Path:
     if given := os.environ.get("PDSERVE_HOME"):
@@ -135,22 +137,23 @@ class Store:
         files.write_atomically(self._processes, json.dumps(record))
         files.write_atomically(self.status_file, status)
 
-    def save_assignments(self, record: list[dict[str, Any]]) -> None:
-        if record:
-            text = json.dumps({"format": 1, "assignments": record}, indent=2)
+    def save_assignments(self, proved: Record, pending: Record | None) -> None:
+        """`pending` are the assignments with the changes under way, if there are any."""
+        if proved or pending is not None:
+            text = json.dumps({"format": 1, "assignments": proved, "pending": pending}, indent=2)
             files.write_atomically(self._assignments, text)
         else:
             self._assignments.unlink(missing_ok=True)
 
-    def assignments(self) -> list[dict[str, Any]]:
+    def assignments(self) -> tuple[Record, Record | None]:
         """Raises `ValueError` if they cannot be read."""
         try:
             stored = json.loads(self._assignments.read_bytes())
             if stored["format"] != 1:
                 raise ValueError(f"they have format {stored['format']}, from a newer pdserve")
-            return list(stored["assignments"])
+            return list(stored["assignments"]), stored.get("pending")
         except (FileNotFoundError, NotADirectoryError):
-            return []
+            return [], None
         except (OSError, LookupError, TypeError, json.JSONDecodeError, UnicodeError):
             raise ValueError(f"{self._assignments} is damaged") from None
 

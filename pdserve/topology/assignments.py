@@ -63,10 +63,12 @@ class Wish:
 
     def assign(self, name: str, keys: Keys) -> Self:
         """`keys` give its whole shape: a role that they leave out has no workers."""
-        trusted = self.file.trust_remote_code or self._in_file.get(name, {}).get(
-            "trust_remote_code"
-        )
-        if keys.get("trust_remote_code") and not trusted:
+        in_file = self._in_file.get(name, {})
+        if keys.get("model") not in (None, self.keys(name).get("model")):
+            keys = {"trust_remote_code": False, "revision": None} | keys  # they were another's
+        source = keys.get("model") or self.keys(name).get("model")
+        trusted = in_file.get("trust_remote_code") and source == in_file["model"]
+        if keys.get("trust_remote_code") and not (trusted or self.file.trust_remote_code):
             raise UsageError(
                 f"{name}: an assignment cannot turn on trust_remote_code\n"
                 "  Set `trust_remote_code: true` at the top of the topology file."
@@ -123,11 +125,11 @@ class Wish:
         """
         fresh = cls(file)
         held = {r["name"]: r["keys"] for r in record if r["over"] == fresh._fingerprint(r["name"])}
-        if not file.trust_remote_code:
-            held = {
-                name: {key: value for key, value in keys.items() if key != "trust_remote_code"}
-                for name, keys in held.items()
-            }
+        for name, keys in held.items():
+            if keys.get("trust_remote_code") and not file.trust_remote_code:
+                own = fresh._in_file.get(name, {})
+                same = keys.get("model", own.get("model")) == own.get("model")
+                held[name] = keys | {"trust_remote_code": same and own.get("trust_remote_code", False)}
         return cls(file, held), [r["name"] for r in record if r["name"] not in held]
 
     def _fingerprint(self, name: str) -> str | None:

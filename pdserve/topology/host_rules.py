@@ -141,6 +141,11 @@ def _launch(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]
     if file.launcher == "fork" and file.device != "cpu":
         message = "fork is for the CPU only: forking is unsafe once CUDA has started"
         yield Violation(("launcher",), message, "Use exec.", (("device",),))
+    for entry, role in ((entry, role) for entry in entries for role in Role):
+        section = entry.model.role(role)
+        if (file.device, file.engine) == ("cpu", "sglang") and section.ep not in ("auto", 1):
+            message = "SGLang's expert kernel for the CPU crashes under expert parallelism"
+            yield Violation((*entry.at, str(role), "ep"), message, "Leave it out.", (("device",),))
     if file.router.implementation == "sglang-router" and needs_smg(entries):
         what = "several models" if len(entries) > 1 else "prefill/decode and direct workers"
         yield Violation(

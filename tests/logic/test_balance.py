@@ -31,6 +31,8 @@ def verdict(samples, bounds=BOUNDS, moved_at=-math.inf):
     [
         ((6, 1), ("prefill", 2)),
         ((1, 6), ("decode", 2)),
+        ((6, 0.1), ("prefill", 3)),
+        ((4.1, 2), ("prefill", 1)),
         ((2, 2), None),  # nobody is starved
         ((9, 9), None),  # nobody has slack
         ((0.1, 3), None),  # lopsided, but coping

@@ -33,7 +33,7 @@ def room(count, **more):
 
 
 def story(old, new, cards, can_switch=False):
-    steps, down = fleet.rehearse(new, running(old, can_switch), room(cards))
+    steps, down, _ = vars(fleet.rehearse(new, running(old, can_switch), room(cards))).values()
     return "".join({Add: "+", Remove: "-", Switch: "~"}[type(step)] for step in steps), down
 
 
@@ -76,19 +76,25 @@ def test_the_one_that_is_down_goes_first():
 def test_a_worker_on_a_lost_gpu_is_placed_again_only_if_there_is_room():
     for cards, expected in (({1, 2}, [Remove, Add]), ({1}, [Remove])):
         left = Room(frozenset(cards), lost=frozenset({0}))
-        steps, _ = fleet.rehearse(wants("xx"), running(wants("xx")), left)
+        steps = fleet.rehearse(wants("xx"), running(wants("xx")), left).steps
         assert list(map(type, steps)) == expected
 
 
 def test_listed_gpus_are_cleared_of_whoever_has_them():
     pinned = replace(wants("x", model="n")[0], gpu_ids=(0,))
-    steps, down = fleet.rehearse([*wants("x"), pinned], running(wants("x")), room(2))
-    assert [(type(s), getattr(s, "cards", None)) for s in steps] == [
+    found = fleet.rehearse([*wants("x"), pinned], running(wants("x")), room(2))
+    assert [(type(s), getattr(s, "cards", None)) for s in found.steps] == [
         (Add, {1}),
         (Remove, None),
         (Add, {0}),
     ]
-    assert not down
+    assert not found.down
+
+
+def test_a_worker_beyond_a_lowered_budget_is_moved_into_it():
+    far = [replace(running(wants("x"))[0], gpu_ids=(3,))]
+    steps = fleet.rehearse(wants("x"), far, room(1, budget=1)).steps
+    assert list(map(type, steps)) == [Add, Remove]
 
 
 @st.composite
@@ -143,6 +149,6 @@ def test_any_goal_is_reached_whatever_finishes_first(old, goals, can_switch, rng
 @given(layouts(), layouts())
 def test_what_is_wanted_as_it_is_is_never_touched(old, new):
     old, new = ([replace(want, gpu_ids=None) for want in each] for each in (old, new))
-    steps, _ = fleet.rehearse(new, running(old), room(8))
+    steps = fleet.rehearse(new, running(old), room(8)).steps
     common = Counter(w.recipe for w in old) & Counter(w.recipe for w in new)
     assert len(steps) == len(old) + len(new) - 2 * common.total()

@@ -1,5 +1,6 @@
 """Changing a deployment while it serves."""
 
+import contextlib
 import json
 import os
 import signal
@@ -275,3 +276,47 @@ def test_the_rebalancer_moves_a_worker_to_the_starved_side_and_says_why(tmp_path
         assert shape(up) == "pr pr de de"
         assert "rebalancing tiny to 2 prefill, 2 decode (over" in causes(up, "deployment")
     assert len(set(map(str, results))) == 1
+
+
+NO_RETRIES = {"router": {"port": 0, "args": "--disable-retries --policy round_robin"}}
+
+
+@pytest.mark.parametrize("interrupt", ["scale back", "stop"])
+def test_an_interrupted_switch_loses_no_request(tmp_path, interrupt):
+    with contextlib.ExitStack() as streams:
+        with serve(tmp_path, **IN_PLACE, **NO_RETRIES, decode={"count": 2}) as up:
+            rests = [streams.enter_context(streaming(up.router_url, 700)) for _ in range(2)]
+            up.admin.scale(prefill=2, decode=1, wait=False)
+            wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
+            if interrupt == "scale back":
+                up.admin.scale(prefill=1, decode=2)
+                assert shape(up) == "pr de de"
+        assert [len(rest()) for rest in rests] == [701, 701]
+
+
+def test_a_worker_that_dies_as_it_returns_to_prefill_is_started_afresh(tmp_path):
+    with serve(tmp_path, **IN_PLACE, **NO_RETRIES, prefill={"count": 2}) as up:
+        up.admin.scale(prefill=1, decode=2)
+        with streaming(up.router_url, 9000), streaming(up.router_url, 9000):
+            up.admin.scale(prefill=2, decode=1, wait=False)
+            wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
+            os.kill(worker(up, "decode-1").pid, signal.SIGKILL)
+            wait_for(lambda: not up.status().changes)
+        assert shape(up) == "pr pr de"
+
+
+def test_a_slow_model_holds_up_no_other_and_cannot_spoil_the_next_start(tmp_path):
+    file = topology(tmp_path, router={"port": 0, "implementation": "smg"})
+    (fault := tmp_path / "fault").write_text("stall")
+    with pdserve.serve(file, name="slow") as up:
+        slow = {"model_name": "slow", "direct": {"args": ["--sim-fault-file", str(fault)]}}
+        up.admin.assign([slow], wait=False)
+        up.admin.scale(model="tiny", decode=2)
+        assert len(up.status().changes) == 1
+        up.admin.stop(force=True)
+    fault.write_text("crash")
+    with pdserve.serve(file, name="slow") as up:
+        wait_for(lambda: "rolled back: slow/direct-0" in causes(up, "deployment"))
+        wait_for(lambda: len(up.status().workers) == 3)
+        assert shape(up) == "pr de de"
+        up.admin.stop(force=True)

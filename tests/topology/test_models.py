@@ -66,6 +66,7 @@ def test_models_share_the_host_and_its_defaults(load):
         (TWO.replace("rebalance: no", "rebalance: yes"), 8, "needs one tp on both sides"),
         (TWO.replace("rebalance: no", "device: cpu"), 8, "It belongs at the top level"),
         (TWO.replace("{tp: 2}", "{tp: 2, ep: 4}"), 6, "4 does not divide tp 2"),
+        (TWO.replace("{tp: 2}", "{tp: 2, ep: 2}") + "device: cpu", 6, "kernel for the CPU"),
         (TWO + "model: x", 13, "cannot stand beside `models`"),
         (TWO + "router: {implementation: sglang-router}", 13, "cannot serve several models"),
         (TWO + "router: {api_key: sk-hunter2}", 13, "does not belong in a file"),
@@ -163,3 +164,14 @@ def test_a_difference_names_what_changed_but_no_value_that_may_be_secret():
         "~ m: args differ in --k",
         "~ m: env differs in T",
     ]
+
+
+@pytest.mark.parametrize("top", [True, False])
+def test_trust_never_passes_to_another_source(top):
+    item = {"model": "org/a", "revision": "v1", "direct": {}, "trust_remote_code": True}
+    file = from_document({"models": [item], "trust_remote_code": top})
+    wish = Wish(file).assign("a", {"model": "x/a", "direct": {}})
+    wish = wish.assign("b", {"model": "x/b", "direct": {}})
+    for each in (wish, Wish.restore(file, wish.record())[0]):
+        assert {(m.trust_remote_code, m.revision) for m in each.topology.models} == {(False, None)}
+    assert Wish(file).scale("a", {Role.DIRECT: 2}).topology.models[0].trust_remote_code

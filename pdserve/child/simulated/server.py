@@ -86,12 +86,13 @@ class _Server:
         return web.json_response({})
 
     async def _switch_role(self, request: web.Request) -> web.Response:
-        role, refusal = (await request.json()).get("new_role"), None
+        body = await request.json()
+        role, refusal = body.get("new_role"), None
         if not self._settings.enable_pd_role_switch or self._engine.faults.has("no-switch"):
             refusal = "--enable-pd-role-switch is not set on this server"
         elif self.in_flight:
             refusal = "instance is not idle; drain all requests before switching"
-        else:
+        elif not body.get("prepare_only"):
             self._engine.switch_role(role)
             self._info["disaggregation_mode"] = role
         reply = {"success": not refusal, "message": refusal or "ok", "new_role": role}
