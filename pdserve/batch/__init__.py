@@ -1,0 +1,1 @@
+"""Batch completions: a file in, a file out, and exactly one result for each row."""

@@ -1,0 +1,75 @@
+"""Judges a server's reply: an answer, a row's own fault, or worth another try."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_LONGEST_WAIT = 300.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    response: dict[str, Any] | None  # as it goes in the output
+    code: str | None = None  # None for an answer
+    message: str = ""
+    transient: bool = False
+    retry_after: float = 0
+
+    @property
+    def status(self) -> int | None:
+        return self.response["status_code"] if self.response else None
+
+    @property
+    def overloaded(self) -> bool:
+        """503 is also what a router says when it has no workers, so that goes by the words."""
+        return self.status == 429 or (self.status == 503 and "queue is full" in self.message)
+
+    @classmethod
+    def of(cls, status: int, data: bytes, request_id: str = "", retry_after: str = "") -> Self:
+        body = _document(data)
+        response = {"status_code": status, "request_id": request_id, "body": body}
+        if status // 100 == 2:
+            if not isinstance(body, dict):
+                return cls(response, "invalid_response", "the reply is not a JSON object")
+            if not body.get("error") and not _aborted(body):
+                return cls(response)
+            message = _message(body) if body.get("error") else "the engine aborted the request"
+            return cls(response, "aborted", message, transient=True)
+        wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else 0
+        return cls(response, f"http_{status}", _message(body), status in _TRANSIENT, wait)
+
+
+def _document(data: bytes) -> Any:
+    """Text, if it is not JSON."""
+    with contextlib.suppress(ValueError):
+        return _shallow(orjson.loads(data))
+    with contextlib.suppress(ValueError, RecursionError):  # Python servers write -Infinity
+        return _shallow(json.loads(data))
+    return data[:2000].decode(errors="replace")
+
+
+def _shallow(document: Any) -> Any:
+    try:
+        orjson.dumps([[document]])  # as deep as it will lie in a result
+    except TypeError as error:
+        raise ValueError(error) from None
+    return document
+
+
+def _aborted(body: dict[str, Any]) -> bool:
+    """SGLang answers 200 with half a text when a worker gives a request up."""
+    choices = body.get("choices")
+    return isinstance(choices, list) and any(
+        isinstance(choice, dict) and choice.get("finish_reason") == "abort" for choice in choices
+    )
+
+
+def _message(body: Any) -> str:
+    for key in ("error", "message", "detail"):
+        if isinstance(body, dict) and body.get(key):
+            body = body[key]
+    return " ".join(str(body).split())[:500]

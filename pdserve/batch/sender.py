@@ -1,0 +1,180 @@
+"""Sends rows to one server, retries what is transient, and gives each row exactly one result."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import aiohttp
+import orjson
+
+from pdserve.batch import rows
+from pdserve.batch.endpoints import CANARIES
+from pdserve.batch.replies import Reply
+from pdserve.batch.rows import Chunk, Request, Result
+from pdserve.batch.server import Server
+from pdserve.batch.throttle import Sharing, Throttle
+from pdserve.errors import PdserveError
+from pdserve.host import http
+
+_LONGEST_BACKOFF = 15.0
+_PROVEN_STRIKES = 3  # a row's last failures count only if the server works for others
+
+
+@dataclass(frozen=True)
+class Policy:
+    concurrency: int | None = None  # None adapts
+    retries: int = 5
+    timeout: float = 3600  # for one try of one row
+    patience: float = 600  # with a server that answers nothing, before the job fails
+    backoff: float = 0.5
+
+
+class Sender:
+    """A `Lane`, on this host."""
+
+    def __init__(
+        self, server: Server, session: aiohttp.ClientSession, throttle: Throttle, policy: Policy
+    ) -> None:
+        self.throttle = throttle
+        self._server = server
+        self._session = session
+        self._policy = policy
+        self._timeout = aiohttp.ClientTimeout(total=policy.timeout, sock_connect=30)
+        self._chunks: dict[int, list[tuple[Request, asyncio.Task[Result]]]] = {}
+        self._ended = self._failed = 0
+        self._worked = self._asked = 0.0  # when it last answered, and last failed a canary
+        self._canary = asyncio.Lock()
+        self._given_up: tuple[str, str] | None = None
+        self._fatal: PdserveError | None = None
+
+    async def begin(self, chunk: Chunk) -> None:
+        tasks = self._chunks[chunk.first] = []
+        for request in chunk.requests:
+            await self.throttle.enter()
+            if self._fatal:
+                raise self._fatal
+            task = asyncio.create_task(self._see_through(request))
+            task.add_done_callback(self._count)
+            tasks.append((request, task))
+
+    def _count(self, task: asyncio.Task[Result]) -> None:
+        self.throttle.leave()
+        if task.cancelled():
+            return
+        if isinstance(error := task.exception(), PdserveError):
+            self._fatal = error
+        elif error is None:
+            self._ended, self._failed = self._ended + 1, self._failed + task.result().failed
+
+    async def finish(self, first: int) -> list[Result]:
+        await asyncio.wait([task for _, task in self._chunks[first]])
+        return [
+            rows.result(request, None, *self._given_up)
+            if self._given_up and task.cancelled()
+            else task.result()
+            for request, task in self._chunks.pop(first)
+        ]
+
+    async def tally(self) -> tuple[int, int]:
+        return self._ended, self._failed
+
+    def give_up(self, code: str, message: str) -> None:
+        """Every row that has no answer yet gets this error."""
+        self._given_up = (code, message)
+        self.throttle.open_wide()
+        self.cancel()
+
+    def cancel(self) -> list[asyncio.Task[Result]]:
+        return [task for tasks in self._chunks.values() for _, task in tasks if task.cancel()]
+
+    async def _see_through(self, request: Request) -> Result:
+        if self._given_up:
+            return rows.result(request, None, *self._given_up)
+        policy, strikes, troubled = self._policy, 0.0, None
+        model = request.model or self._server.model
+        body = request.body if request.model or not model else _with_model(request.body, model)
+        for tries in itertools.count():
+            reply = await self._post(request.url, body, self._timeout)
+            if not reply.transient:
+                break
+            failed = time.monotonic()
+            troubled = troubled or failed
+            if reply.overloaded:
+                self.throttle.refused()
+            backoff = min(policy.backoff * 2 ** min(tries, 20), _LONGEST_BACKOFF)
+            await asyncio.sleep(max(reply.retry_after, backoff * random.uniform(0.5, 1)))
+            # An outage is not a row's fault, and must not fill the output with errors.
+            unproven = strikes <= policy.retries - _PROVEN_STRIKES
+            if unproven or await self._has_worked(failed, request.url, model):
+                strikes += 0.25 if reply.overloaded else 1
+                if strikes > policy.retries:
+                    break
+            elif time.monotonic() - max(troubled, self._worked) > policy.patience:
+                raise PdserveError(
+                    f"{self._server} has answered nothing for {policy.patience:g} s: "
+                    f"{reply.message}"
+                )
+        return rows.result(request, reply.response, reply.code, reply.message)
+
+    async def _has_worked(self, since: float, url: str, model: str | None) -> bool:
+        async with self._canary:
+            if max(self._worked, self._asked) < since:
+                body = orjson.dumps(CANARIES[url] | ({"model": model} if model else {}))
+                timeout = aiohttp.ClientTimeout(total=min(60, self._policy.timeout))
+                await self._post(url, body, timeout)
+                self._asked = time.monotonic()
+        return self._worked >= since
+
+    async def _post(self, url: str, body: bytes, timeout: aiohttp.ClientTimeout) -> Reply:
+        server = self._server
+        self.throttle.sent += 1
+        try:
+            async with self._session.post(
+                server.url + url,
+                data=body,
+                headers=server.headers(),
+                timeout=timeout,
+                allow_redirects=False,
+            ) as response:
+                told = (response.headers.get(key, "") for key in ("X-Request-Id", "Retry-After"))
+                reply = Reply.of(response.status, await response.read(), *map(_ascii, told))
+        except TimeoutError:
+            return Reply(None, "timeout", f"no reply in {timeout.total:g} s", transient=True)
+        except aiohttp.ClientError as error:
+            said = http.describe(error).replace(server.url, str(server))
+            return Reply(None, "connection_error", _ascii(said), transient=True)
+        if reply.status == 401:
+            raise server.refusal()
+        # A router whose workers are all away may say that it has no such model.
+        if reply.status == 404 and server.workers == []:
+            return Reply(reply.response, reply.code, reply.message, transient=True)
+        if not reply.transient:
+            self._worked = time.monotonic()
+        return reply
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "replace").decode()
+
+
+def _with_model(body: bytes, model: str) -> bytes:
+    return b'{"model":' + orjson.dumps(model) + (b"}" if body == b"{}" else b"," + body[1:])
+
+
+@contextlib.asynccontextmanager
+async def sending(
+    server: Server, policy: Policy, sharing: Sharing | None = None
+) -> AsyncIterator[Sender]:
+    async with server.session() as session:
+        throttle = Throttle(server, session, policy.concurrency, sharing)
+        sender = Sender(server, session, throttle, policy)
+        adapting = asyncio.create_task(throttle.adapt())
+        try:
+            yield sender
+        finally:
+            adapting.cancel()
+            await asyncio.gather(adapting, *sender.cancel(), return_exceptions=True)

@@ -1,0 +1,91 @@
+"""The OpenAI-compatible server that rows are sent to."""
+
+import contextlib
+import resource
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from pdserve.batch.places import printable
+from pdserve.errors import PdserveError, UsageError
+from pdserve.host import http
+
+
+@dataclass
+class Server:
+    """Whoever knows the deployment may change the fields while a job runs."""
+
+    url: str  # without `/v1`
+    model: str | None = None  # for rows that name none
+    api_key: str | None = field(default=None, repr=False)
+    workers: list[str] | None = None  # URLs that have SGLang's /v1/loads, if any are known
+
+    def __str__(self) -> str:
+        return printable(self.url)
+
+    def session(self) -> aiohttp.ClientSession:
+        _raise_file_limit()
+        parts = urllib.parse.urlsplit(self.url)
+        host = parts.hostname or ""
+        near = host in ("localhost", "::1") or host.startswith("127.")
+        direct = near or urllib.request.proxy_bypass(host)
+        # Looked up once: aiohttp's own `trust_env` does it in a thread for every request.
+        proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
+        return aiohttp.ClientSession(
+            # Shorter than uvicorn's 5 s, or a connection can close just as it is used again.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=proxy,
+        )
+
+    def headers(self) -> dict[str, str]:
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return {"Content-Type": "application/json", **key}
+
+    def refusal(self) -> PdserveError:
+        what = "refuses the API key" if self.api_key else "wants an API key"
+        return PdserveError(f"{self} {what}\n  Put it in the variable that --api-key-env names.")
+
+    async def introduce(self) -> list[str]:
+        """Shows that it is there. Returns its models, if it lists them, and finds its load."""
+        async with self.session() as session:
+
+            async def listed(path: str, key: str) -> list[dict[str, object]]:
+                timeout = aiohttp.ClientTimeout(total=30)
+                asking = session.get(self.url + path, headers=self.headers(), timeout=timeout)
+                async with asking as reply:
+                    if reply.status == 401 and key == "data":
+                        raise self.refusal()
+                    with contextlib.suppress(ValueError, LookupError, TypeError):
+                        return [dict(each) for each in (await reply.json(content_type=None))[key]]
+                return []
+
+            try:
+                models = await listed("/v1/models", "data")
+                if self.workers is None and await listed("/v1/loads", "loads"):
+                    self.workers = [self.url]
+            except http.FAILURES as error:
+                said = http.describe(error).replace(self.url, str(self))
+                raise PdserveError(f"cannot reach {self}: {said}") from None
+        return [str(model["id"]) for model in models if "id" in model]
+
+
+def base_url(text: str) -> str:
+    """People give the root, OpenAI's `base_url`, or only a host and a port."""
+    url = (text if "://" in text else f"http://{text}").strip().rstrip("/")
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            for ending in ("/chat/completions", "/completions", "/v1"):
+                url = url.removesuffix(ending)
+            return url
+    raise UsageError(f"{printable(text)} is not a server's URL\n  Try http://127.0.0.1:8000.")
+
+
+def _raise_file_limit() -> None:
+    """Each row in flight has a socket, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

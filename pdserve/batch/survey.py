@@ -1,0 +1,108 @@
+"""Validates the whole input before any of it is sent, in twelve bytes of memory a row."""
+
+import collections
+import hashlib
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pdserve.batch.places import StoreError
+from pdserve.batch.reading import Source
+from pdserve.batch.rows import Request, RowError
+from pdserve.errors import PdserveError, UsageError
+
+MOST_PROBLEMS = 20
+_MOST_MODELS = 100
+_BUCKETS = 256
+
+
+class InputError(UsageError):
+    """`problems` has the line and the fault of each bad row, up to `MOST_PROBLEMS`."""
+
+    def __init__(self, name: str, problems: list[tuple[int, str]]) -> None:
+        self.problems = problems
+        lines = [f"{name}: line {line}: {fault}" for line, fault in problems]
+        more = ", and there may be more" if len(problems) == MOST_PROBLEMS else ""
+        super().__init__("\n".join([*lines, f"  Nothing was sent{more}."]))
+
+
+@dataclass(frozen=True)
+class Survey:
+    source: Source
+    digest: str  # of the requests, so saving the file in another encoding changes nothing
+    models: frozenset[str | None]  # as the rows name them
+    checksums: "array[int]"
+
+    @property
+    def rows(self) -> int:
+        return len(self.checksums)
+
+    def requests(self) -> Iterator[Request]:
+        """Reads the input again, and gives only rows that are still the ones validated."""
+        sums = iter(self.checksums)
+        for _, row in self.source:
+            if isinstance(row, RowError) or zlib.crc32(_identity(row)) != next(sums, None):
+                break
+            yield row
+        else:
+            if next(sums, None) is None:
+                return
+        raise PdserveError(
+            f"{self.source.place.name} changed while the job ran\n"
+            "  Restore it and run the same command, or begin again with --restart."
+        )
+
+
+def _identity(request: Request) -> bytes:
+    return b"%a %a %b\n" % (request.custom_id, request.url, request.body)
+
+
+def survey(source: Source) -> Survey:
+    place = source.place
+    try:
+        if (kind := place.kind()) != "file":
+            why = "it does not exist" if kind is None else "it is not a plain file"
+            fix = "\n  A batch is read more than once, so save it in a file." * (kind == "other")
+            raise UsageError(f"cannot read {place.name}: {why}{fix}")
+        return _survey(source)
+    except StoreError as error:
+        raise (UsageError(str(error)) if place.local else error) from None
+
+
+def _survey(source: Source) -> Survey:
+    digest, checksums = hashlib.sha256(), array("I")
+    ids = [array("q") for _ in range(_BUCKETS)]
+    models: set[str | None] = set()
+    problems: list[tuple[int, str]] = []
+    for line, row in source:
+        if isinstance(row, RowError):
+            problems.append((line, str(row)))
+            if len(problems) == MOST_PROBLEMS:
+                break
+            continue
+        digest.update(identity := _identity(row))
+        checksums.append(zlib.crc32(identity))
+        ids[hash(row.custom_id) % _BUCKETS].append(hash(row.custom_id))
+        if len(models) < _MOST_MODELS or row.model is None:
+            models.add(row.model)
+    problems += _repeats(source, ids)
+    if not problems and not checksums:
+        problems.append((1, "there are no rows"))
+    if problems:
+        raise InputError(source.place.name, sorted(problems)[:MOST_PROBLEMS])
+    return Survey(source, digest.hexdigest(), frozenset(models), checksums)
+
+
+def _repeats(source: Source, buckets: list["array[int]"]) -> list[tuple[int, str]]:
+    """Equal hashes are only suspects. A second reading compares the ids themselves."""
+    suspects = {h for each in buckets for h, n in collections.Counter(each).items() if n > 1}
+    seen: dict[str, int] = {}
+    found = []
+    for line, row in source if suspects else ():
+        if isinstance(row, Request) and hash(row.custom_id) in suspects:
+            if (first := seen.setdefault(row.custom_id, line)) != line:
+                found.append((line, f"custom_id {row.custom_id[:80]!r} repeats line {first}"))
+            if len(found) == MOST_PROBLEMS:
+                break
+    return found
