@@ -31,7 +31,9 @@ def default_chunk_rows(rows: int) -> int:
     return max(1, min(1000, rows // 100))
 
 
-def cut(requests: Iterable[Request], done: dict[int, int], size: int) -> Generator[Chunk, None, None]:
+def cut(
+    requests: Iterable[Request], done: dict[int, int], size: int
+) -> Generator[Chunk, None, None]:
     """`done` gives the end of each stored chunk by its start, whatever size it was cut to."""
     chunk, weight, skip_to = Chunk(0, []), 0, 0
     for position, request in enumerate(requests):
@@ -66,11 +68,15 @@ class Feed:
         self._reading = threading.Lock()
         self._returned: collections.deque[Chunk] = collections.deque()
         self._changed = asyncio.Event()
+        self._completed = asyncio.Event()
         self._lanes: dict[Lane, list[int]] = {}  # the rows and failures of each that are stored
 
     @property
     def complete(self) -> bool:
         return self.stored == self.rows
+
+    async def completed(self) -> None:
+        await self._completed.wait()
 
     async def progress(self) -> tuple[int, int]:
         """The rows that have ended, stored or not, and how many of them failed."""
@@ -133,6 +139,8 @@ class Feed:
         self.failed += span.failed
         self._lanes[lane][0] += len(results)
         self._lanes[lane][1] += span.failed
+        if self.complete:
+            self._completed.set()
         self._changed.set()
 
     def close(self) -> None:

@@ -140,7 +140,9 @@ class Foreman:
                 process.stdin.close()
                 if process.returncode is None:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(process.pid, signal.SIGKILL)  # `kill()` would race the loop to reap it
+                        os.kill(
+                            process.pid, signal.SIGKILL
+                        )  # `kill()` would race the loop to reap it
                 await process.communicate()
         raise RuntimeError(said or f"its process was killed {_LIVES} times")
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from pdserve.batch.places import Place, StoreError
-from pdserve.batch.rows import Result
+from pdserve.batch.rows import Result, describe_first_error
 from pdserve.errors import PdserveError, UsageError
 
 _MANIFEST = "job.json"
@@ -56,7 +56,9 @@ class Journal:
     def held(self) -> Iterator[None]:
         """Be this output's only job, as far as the store can promise it: only a local one can."""
         if self.output.kind() not in (None, "file") or self.output.name.endswith("/"):
-            raise UsageError(f"{self.output.name} is not a plain file\n  Give --output a file name.")
+            raise UsageError(
+                f"{self.output.name} is not a plain file\n  Give --output a file name."
+            )
         with contextlib.ExitStack() as stack:
             if folder := self.folder.local:
                 try:
@@ -68,7 +70,13 @@ class Journal:
                 except OSError as error:
                     raise UsageError(f"cannot write {self.folder.name}: {error.strerror}") from None
             stack.callback(self._remove_if_empty)
-            yield
+            try:
+                yield
+            except BaseException:
+                if self._manifest and not self.spans and not self.summary:
+                    with contextlib.suppress(StoreError):
+                        self._clear()  # nothing to resume
+                raise
 
     def open(self, digest: str, labels: Mapping[str, str], *, restart: bool = False) -> None:
         """Resume what is there, or begin."""
@@ -140,12 +148,19 @@ class Journal:
             position = span.end
 
     def combine(self, rows: int, summary: Mapping[str, Any]) -> None:
-        failed = 0
+        failed, first_error = 0, None
         with (self.folder / _COMBINED).writing(self.output.compression) as file:
             for span, data in self.in_order(rows):
                 file.write(data)
+                if span.failed and not failed:
+                    first_error = describe_first_error(data)
                 failed += span.failed
-        counts = {"rows": rows, "completed": rows - failed, "failed": failed}
+        counts = {
+            "rows": rows,
+            "completed": rows - failed,
+            "failed": failed,
+            "first_error": first_error,
+        }
         self._manifest["summary"] = {"output": self.output.name, **counts, **summary}
         self._save()
 

@@ -115,3 +115,11 @@ def result(
         "error": code and {"code": code, "message": message},
     }
     return Result(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE), code is not None)
+
+
+def describe_first_error(lines: bytes) -> str | None:
+    for record in map(orjson.loads, lines.splitlines()):
+        if error := record["error"]:
+            said = f"{record['custom_id'][:80]}: {error['code']}: {error['message']}"
+            return "".join(each if each.isprintable() else " " for each in said)
+    return None

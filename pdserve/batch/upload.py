@@ -66,7 +66,9 @@ class Form:
         if self._part == "file":
             self.size += self._file.write(data[start:end])
         else:
-            self.fields[self._part] = self.fields.get(self._part, b"") + self._small(data[start:end])
+            self.fields[self._part] = self.fields.get(self._part, b"") + self._small(
+                data[start:end]
+            )
 
 
 async def receive(content_type: str, body: AsyncIterator[bytes], path: Path) -> Form:

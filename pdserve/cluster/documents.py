@@ -1,0 +1,83 @@
+"""The topology of a batch's own deployment, as the keys of a file, which can cross hosts."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from pdserve.batch.places import is_url
+from pdserve.cluster import fetching
+from pdserve.errors import UsageError
+from pdserve.host.discovery import discover
+from pdserve.planner.choose import topology_for
+from pdserve.sizing.fit import fit, tp_problem
+from pdserve.sizing.source import read_shape
+from pdserve.topology.document import from_document
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A model for which the planner is to choose the topology."""
+
+    model: str
+    device: str | None = None
+    engine: str | None = None
+
+
+def private(document: Document) -> Document:
+    """Only the batch will use it, so it listens on loopback, on whichever ports are free."""
+    kept = {key: value for key, value in document.items() if key not in ("ports", "admin")}
+    router = document.get("router") or {}
+    return kept | {
+        "router": {key: router[key] for key in ("implementation", "args") if key in router}
+        | {"port": 0}
+    }
+
+
+async def with_local_models(document: Document, *, hub_too: bool) -> Document:
+    """Fetches each model to this host, and names its folder instead."""
+    local = copy.deepcopy(document)
+    for keys, model in zip(local.get("models", [local]), from_document(local).models, strict=True):
+        if folder := await fetching.fetch(model, hub_too=hub_too):
+            keys |= {"model": folder, "name": model.model_name}
+            keys.pop("revision", None)
+    return local
+
+
+def gpus_of(document: Document) -> int:
+    return 1 + max(gpu for worker in from_document(document).workers for gpu in worker.gpu_ids)
+
+
+def on_gpus(device: str | None, engine: str | None) -> bool:
+    return device != "cpu" and engine != "simulated"
+
+
+async def planned(
+    wish: Wish, *, nodes: int | None = 1, most_nodes: int = 1
+) -> tuple[Document, str]:
+    """For hosts like this one, with the reason. With `nodes` None, as few as hold the model."""
+    model = await fetching.stage(wish.model) if is_url(wish.model) else wish.model
+    inventory = discover()
+    if nodes in (None, 1):
+        try:
+            device = wish.device or ("cpu" if wish.engine == "simulated" else "cuda")
+            document, why = topology_for(model, inventory, device=device)
+        except UsageError:
+            if nodes == 1 or not inventory.gpus:
+                raise
+            shape, card = read_shape(model), min(gpu.memory_bytes for gpu in inventory.gpus)
+            sizes = ((n, n * len(inventory.gpus)) for n in range(2, most_nodes + 1))
+            holding = (
+                n
+                for n, tp in sizes
+                if not tp_problem(shape, tp) and fit(shape, card_bytes=card, tp=tp).fits
+            )
+            if (nodes := next(holding, None)) is None:
+                raise
+    if nodes not in (None, 1):
+        tp = nodes * (len(inventory.gpus) if on_gpus(wish.device, wish.engine) else 1)
+        document = {"direct": {"count": 1, "tp": tp}, "gpu_budget": tp}
+        why = f"one worker of tp {tp} across {nodes} hosts"
+    given = {"model": wish.model, "device": wish.device, "engine": wish.engine}
+    return document | {key: value for key, value in given.items() if value}, why

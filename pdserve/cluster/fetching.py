@@ -1,0 +1,39 @@
+"""Brings a model's files to this host before any worker starts."""
+
+import tempfile
+from pathlib import Path
+
+from pdserve.batch.places import is_url, printable
+from pdserve.engine import logs, model
+from pdserve.errors import StartError, UsageError
+from pdserve.host.process import Child
+from pdserve.host.spec import ProcessSpec, python_module
+from pdserve.supervisor.store import home
+from pdserve.topology.model import SingleNodeTopology
+
+
+async def fetch(topology: SingleNodeTopology, *, hub_too: bool) -> str | None:
+    """The local folder, or None if there was nothing to fetch."""
+    if is_url(topology.model_path):
+        return await stage(topology.model_path, dict(topology.env))
+    if hub_too and model.local_folder(topology) is None:
+        return await _run(model.fetch_process(topology), topology.model_path)
+    return None
+
+
+async def stage(url: str, env: dict[str, str] | None = None) -> str:
+    argv = python_module("pdserve.batch.staging", url, str(home() / ".models"))
+    return await _run(ProcessSpec("model", "fetch", argv, env or {}), printable(url))
+
+
+async def _run(spec: ProcessSpec, name: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="pdserve-") as scratch:
+        child = await Child.spawn(spec, Path(scratch) / "log")
+        try:
+            end = await child.exited()
+        finally:
+            await child.close()
+    if end.code == 0 and (folder := model.fetched_folder(end.tail)):
+        return folder
+    said = logs.root_error(end.tail) or f"the download of {name} {end}"
+    raise (UsageError if end.code == 2 else StartError)(said.removeprefix("error: "))

@@ -1,0 +1,145 @@
+"""This host's share of one SGLang worker that spans several. It has no router and no healing."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+import shutil
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import psutil
+
+from pdserve.batch.server import Server
+from pdserve.cluster.documents import Document
+from pdserve.engine import command, logs, model
+from pdserve.engine.client import WorkerClient
+from pdserve.errors import StartError, UsageError
+from pdserve.host import http
+from pdserve.host.files import LogReader
+from pdserve.host.process import Child
+from pdserve.host.spec import ProcessSpec
+from pdserve.supervisor.launcher import Launcher
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.progress import insist_on_progress
+from pdserve.supervisor.store import Store
+from pdserve.supervisor.tasks import Background, TroubleError, first_of
+from pdserve.topology.document import from_document
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of a host in its replica. It has nothing to do with which chunks the replica runs."""
+
+    rank: int
+    nodes: int
+    address: str  # this host's
+    leader: str  # host:port, where rank 0 gathers the others
+
+
+def share_of(document: Document, nodes: int) -> int:
+    """The GPUs on each host."""
+    topology = from_document(document)
+    if "models" in document or len(topology.workers) > 1 or not topology.models[0].direct_workers:
+        raise UsageError(
+            "a replica that spans hosts is one undivided worker\n"
+            "  Write `direct: {count: 1, tp: N}`, with no prefill or decode."
+        )
+    if (tp := topology.workers[0].tp_size) % nodes:
+        raise UsageError(f"tp {tp} cannot be divided among {nodes} hosts")
+    return tp // nodes
+
+
+class RankPlan(Plan):
+    """Plans the share as a worker of its own, then widens that worker's command to the whole."""
+
+    def __init__(self, document: Document, place: Place) -> None:
+        share = share_of(document, place.nodes)
+        self._whole, self._place = from_document(document).models[0], place
+        direct = {k: v for k, v in document["direct"].items() if k in ("args", "env")}
+        local = {"direct": direct | {"count": 1, "tp": share}, "gpu_budget": share, "spare": False}
+        super().__init__(from_document(document | local))
+
+    def process(self, id_: str) -> ProcessSpec:
+        place, setting, whole = self._place, self.site.setting, self._whole.workers[0]
+        launch = self.workers[id_].launch
+        ep = model.settle(replace(launch, model=self._whole, worker=whole), launch.folder).ep
+        ports = replace(launch.ports, dp_attention=None)
+        spec = command.worker_process(replace(launch, ep=ep, ports=ports), setting)
+        argv = list(spec.argv)
+        argv[argv.index("--tp-size") + 1] = str(whole.tp_size)
+        argv += ["--nnodes", str(place.nodes), "--node-rank", str(place.rank)]
+        argv += ["--dist-init-addr", place.leader]
+        env = {"GLOO_SOCKET_IFNAME": _interface(place.address), "SGLANG_HOST_IP": place.address}
+        if self._whole.device == "cpu":  # SGLang wants cores for every rank, also those elsewhere
+            cpus, count = setting.cpus, launch.worker.tp_size
+            shares = (cpus[rank % count % len(cpus) :: count] for rank in range(whole.tp_size))
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, s)) for s in shares)
+        chosen = {**setting.inherited, **self._whole.env_for(whole.role)}
+        env = {name: chosen.get(name, value) for name, value in env.items()}
+        return replace(spec, argv=tuple(argv), env={**spec.env, **env})
+
+
+def _interface(address: str) -> str:
+    holders = psutil.net_if_addrs().items()
+    return next((name for name, held in holders if address in (a.address for a in held)), "lo")
+
+
+class Rank:
+    def __init__(self, plan: RankPlan, store: Store, child: Child) -> None:
+        (self._id,) = plan.workers
+        self._log = store.log(self._id)
+        self._child = child
+        self._topology = plan.topology
+        url = plan.url(self._id)
+        self.server = Server(url, plan.topology.models[0].model_name, workers=[url])
+
+    async def ended(self) -> NoReturn:
+        end = await self._child.exited()
+        cause = logs.root_error(end.tail) or "it gave no cause"
+        raise StartError(f"the engine {end}: {cause}\n  Its log is {self._log}.")
+
+    async def prove(self) -> None:
+        """Only rank 0 takes requests, and a generation there has crossed every host."""
+
+        async def generate() -> None:
+            async with http.local_session() as session:
+                worker = WorkerClient(session, self.server.url)
+                while True:
+                    with contextlib.suppress(*http.FAILURES):
+                        await worker.check_health()
+                        await worker.generate([1, 2, 3], 2, lambda: None)
+                        return
+                    await asyncio.sleep(0.5)
+
+        timeouts = self._topology.timeouts
+        patience = insist_on_progress(self._child.pid, LogReader(self._log), timeouts, len)
+        await first_of(generate(), self.ended(), patience)
+
+
+@contextlib.asynccontextmanager
+async def running(document: Document, place: Place) -> AsyncIterator[Rank]:
+    store = Store(f"rank-{secrets.token_hex(4)}")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(store.own())
+        plan = await asyncio.to_thread(functools.partial(RankPlan, document, place))
+        stack.callback(plan.close)
+        tasks = Background(lambda _: None)  # a fork server's trouble comes out of `prepare`
+        stack.push_async_callback(tasks.close)
+        launcher, (id_,) = Launcher(plan, store, tasks), plan.workers
+        try:
+            launcher.stock_up(serving=False)
+            await launcher.prepare(id_, len)
+            store.start_log(id_)
+            child = await launcher.spawn(plan.process(id_))
+            stack.push_async_callback(child.close)
+            rank = Rank(plan, store, child)
+            if place.rank == 0:
+                await rank.prove()
+        except TroubleError as error:
+            raise StartError(
+                f"rank {place.rank} {error}\n  Its logs are in {store.logs}."
+            ) from None
+        yield rank
+    shutil.rmtree(store.folder, ignore_errors=True)

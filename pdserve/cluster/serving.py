@@ -1,0 +1,43 @@
+"""A pdserve deployment as the server of a batch."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from pdserve.batch.server import Server
+from pdserve.errors import NotRunningError, PdserveError
+from pdserve.supervisor.states import DeploymentState
+from pdserve.supervisor.status import Status
+
+_OVER = (DeploymentState.FAILED, DeploymentState.STOPPING, DeploymentState.STOPPED)
+_TICK = 1.0
+
+
+def models_of(status: Status) -> list[str]:
+    return list(dict.fromkeys(worker.model for worker in status.workers))
+
+
+def server_of(status: Status, model: str | None = None) -> Server:
+    if status.state in _OVER:
+        why = f": {status.error}" if status.error else ""
+        raise NotRunningError(f"the deployment {status.name} is {status.state}{why}")
+    served = models_of(status)
+    return Server(
+        status.router_url,
+        model or (served[0] if len(served) == 1 else None),
+        os.environ.get(status.api_key_variable or ""),
+        [worker.url for worker in status.workers if worker.in_router],
+    )
+
+
+async def follow(server: Server, status: Callable[[], Status]) -> NoReturn:
+    """Keeps the list of workers true, and raises once the deployment has ended."""
+    while True:
+        await asyncio.sleep(_TICK)
+        try:
+            server.workers = server_of(await asyncio.to_thread(status)).workers
+        except NotRunningError:
+            raise
+        except (PdserveError, OSError):
+            continue  # a supervisor that is slow to answer is still serving

@@ -1,0 +1,80 @@
+"""Each place that a batch can run in, as a `Work`."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pdserve.batch.feed import Feed
+from pdserve.batch.job import Work
+from pdserve.batch.sender import Policy, sending
+from pdserve.batch.server import Server, base_url
+from pdserve.batch.survey import Survey
+from pdserve.errors import PdserveError, UsageError
+
+Say = Callable[[str], object]
+
+
+def check_models(checked: Survey, served: Sequence[str], default: str | None, say: Say) -> None:
+    """A server that has one model may answer to any name, so a strange one is only a warning."""
+    if None in checked.models and default is None and len(served) > 1:
+        raise UsageError(
+            f"some rows name no model, and there are several: {', '.join(served[:20])}\n"
+            "  Pick one with --model."
+        )
+    if served and (strange := {model or default for model in checked.models} - {None, *served}):
+        names = ", ".join(sorted(map(repr, strange))[:5])
+        say(f"warning: the model {names} is not among those served: {', '.join(served[:20])}")
+
+
+@dataclass(frozen=True)
+class AtUrl:
+    url: str
+    model: str | None
+    key_variable: str
+
+    def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
+        key = os.environ.get(self.key_variable, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError(f"{self.key_variable} has a character that cannot be sent in a header")
+        server = Server(base_url(self.url), self.model, key or None)
+        if "@" in server.url:  # aiohttp sends the URL's own password, and refuses to send both
+            server.api_key = None
+        served = asyncio.run(server.introduce())
+        check_models(checked, served, self.model, say)
+        server.model = self.model or (served[0] if len(served) == 1 else None)
+
+        async def run(feed: Feed) -> None:
+            async with sending(server, policy) as sender:
+                await feed.through(sender)
+
+        return Work(server.model, run)
+
+
+@dataclass(frozen=True)
+class Running:
+    name: str | None
+    model: str | None
+
+    def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
+        from pdserve.cluster import serving
+        from pdserve.supervisor import remote
+        from pdserve.supervisor.store import Store
+        from pdserve.supervisor.tasks import first_of
+
+        try:
+            store = Store.find(self.name)
+            status = remote.status(store)
+            server = serving.server_of(status, self.model)
+        except PdserveError as error:
+            raise type(error)(f"{error}\n  Or give --url, --topology or --model.") from None
+        if status.api_key_variable and not server.api_key:
+            raise UsageError(f"the router wants a key\n  Export it in {status.api_key_variable}.")
+        check_models(checked, serving.models_of(status), server.model, say)
+
+        async def run(feed: Feed) -> None:
+            async with sending(server, policy) as sender:
+                following = serving.follow(server, lambda: remote.status(store))
+                await first_of(feed.through(sender), following)
+
+        return Work(server.model, run)
