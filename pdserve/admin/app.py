@@ -1,6 +1,6 @@
 """The admin API as one application."""
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
@@ -15,7 +15,7 @@ from pdserve.supervisor.loop import Loop
 _PUBLIC = ("/docs", "/openapi.json")
 
 
-def build(loop: Loop, token: str, *, own_process: bool) -> ASGIApp:
+def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> ASGIApp:
     app = FastAPI(
         title="pdserve",
         version=__version__,
@@ -24,6 +24,7 @@ def build(loop: Loop, token: str, *, own_process: bool) -> ASGIApp:
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.include_router(routes.router(loop, own_process=own_process))
+    app.include_router(batches)
 
     @app.exception_handler(PdserveError)
     async def failed(_: Request, error: PdserveError) -> JSONResponse:
@@ -41,4 +42,4 @@ def build(loop: Loop, token: str, *, own_process: bool) -> ASGIApp:
         said = "\n".join(lines).replace("Value error, ", "").encode(errors="replace").decode()
         return await failed(request, UsageError(said))
 
-    return Guard(app, token, _PUBLIC, uploads=())
+    return Guard(app, token, _PUBLIC, uploads=("/v1/files",))

@@ -12,6 +12,7 @@ from pdserve.admin import wire
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
 from pdserve.supervisor.loop import Loop
+from pdserve.supervisor.tasks import first_of
 from pdserve.topology.model import LOOPBACK, http_url
 
 
@@ -58,13 +59,15 @@ async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator
 async def _serve(
     loop: Loop, secret: str, own_process: bool, sockets: list[socket.socket], over: asyncio.Event
 ) -> None:
-    await asyncio.to_thread(importlib.import_module, "pdserve.admin.app")
+    for module in ("pdserve.admin.app", "pdserve.admin.batches"):
+        await asyncio.to_thread(importlib.import_module, module)
     import uvicorn
 
-    from pdserve.admin import app
+    from pdserve.admin import app, batches
 
+    jobs = batches.service(loop)
     config = uvicorn.Config(
-        app.build(loop, secret, own_process=own_process),
+        app.build(loop, secret, jobs.router, own_process=own_process),
         http="h11",
         ws="none",
         lifespan="off",
@@ -80,6 +83,6 @@ async def _serve(
     server.lifespan = config.lifespan_class(config)
     await server.startup(sockets)
     try:
-        await over.wait()
+        await first_of(over.wait(), jobs.run())
     finally:
         await server.shutdown(sockets)

@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import NoReturn
 
 import aiohttp
 import orjson
@@ -43,7 +44,8 @@ class Sender:
         self._server = server
         self._session = session
         self._policy = policy
-        self._timeout = aiohttp.ClientTimeout(total=policy.timeout, sock_connect=30)
+        self._deadlines: set[asyncio.Timeout] = set()  # of the tries in flight
+        self._slowest = 0.0  # of the tries that were answered
         self._chunks: dict[int, list[tuple[Request, asyncio.Task[Result]]]] = {}
         self._ended = self._failed = 0
         self._worked = self._asked = 0.0  # when it last answered, and last failed a canary
@@ -91,6 +93,20 @@ class Sender:
     def cancel(self) -> list[asyncio.Task[Result]]:
         return [task for tasks in self._chunks.values() for _, task in tasks if task.cancel()]
 
+    async def watch_workers(self) -> NoReturn:
+        """A request whose worker dies can hang for minutes in that worker's peer. So after a loss,
+        the tries in flight get only twice as long as any has needed, and are then sent again.
+        """
+        server = self._server
+        while True:
+            workers, restarts = set(server.workers or ()), server.restarts
+            await asyncio.sleep(0.1)
+            if workers - set(server.workers or ()) or server.restarts > restarts:
+                soon = asyncio.get_running_loop().time() + 2 * self._slowest + 2
+                for deadline in self._deadlines:
+                    if not deadline.expired():
+                        deadline.reschedule(min(soon, deadline.when() or soon))
+
     async def _see_through(self, request: Request) -> Result:
         if self._given_up:
             return rows.result(request, None, *self._given_up)
@@ -98,7 +114,7 @@ class Sender:
         model = request.model or self._server.model
         body = request.body if request.model or not model else _with_model(request.body, model)
         for tries in itertools.count():
-            reply = await self._post(request.url, body, self._timeout)
+            reply = await self._post(request.url, body, policy.timeout)
             if not reply.transient:
                 break
             failed = time.monotonic()
@@ -124,29 +140,25 @@ class Sender:
         async with self._canary:
             if max(self._worked, self._asked) < since:
                 body = orjson.dumps(CANARIES[url] | ({"model": model} if model else {}))
-                timeout = aiohttp.ClientTimeout(total=min(60, self._policy.timeout))
-                await self._post(url, body, timeout)
+                await self._post(url, body, min(60, self._policy.timeout))
                 self._asked = time.monotonic()
         return self._worked >= since
 
-    async def _post(self, url: str, body: bytes, timeout: aiohttp.ClientTimeout) -> Reply:
-        server = self._server
+    async def _post(self, url: str, body: bytes, timeout: float) -> Reply:
+        server, began, deadline = self._server, time.monotonic(), asyncio.timeout(timeout)
         self.throttle.sent += 1
         try:
-            async with self._session.post(
-                server.url + url,
-                data=body,
-                headers=server.headers(),
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
-                told = (response.headers.get(key, "") for key in ("X-Request-Id", "Retry-After"))
-                reply = Reply.of(response.status, await response.read(), *map(_ascii, told))
+            async with deadline:
+                self._deadlines.add(deadline)
+                reply = await self._exchange(server.url + url, body)
         except TimeoutError:
-            return Reply(None, "timeout", f"no reply in {timeout.total:g} s", transient=True)
+            said = f"no reply in {time.monotonic() - began:.0f} s"
+            return Reply(None, "timeout", said, transient=True)
         except aiohttp.ClientError as error:
             said = http.describe(error).replace(server.url, str(server))
             return Reply(None, "connection_error", _ascii(said), transient=True)
+        finally:
+            self._deadlines.discard(deadline)
         if reply.status == 401:
             raise server.refusal()
         # A router whose workers are all away may say that it has no such model.
@@ -154,7 +166,16 @@ class Sender:
             return Reply(reply.response, reply.code, reply.message, transient=True)
         if not reply.transient:
             self._worked = time.monotonic()
+            self._slowest = max(self._slowest, self._worked - began)
         return reply
+
+    async def _exchange(self, url: str, body: bytes) -> Reply:
+        headers = self._server.headers()
+        async with self._session.post(
+            url, data=body, headers=headers, allow_redirects=False
+        ) as got:
+            told = (got.headers.get(key, "") for key in ("X-Request-Id", "Retry-After"))
+            return Reply.of(got.status, await got.read(), *map(_ascii, told))
 
 
 def _ascii(text: str) -> str:
@@ -172,9 +193,9 @@ async def sending(
     async with server.session() as session:
         throttle = Throttle(server, session, policy.concurrency, sharing)
         sender = Sender(server, session, throttle, policy)
-        adapting = asyncio.create_task(throttle.adapt())
+        helpers = asyncio.gather(throttle.adapt(), sender.watch_workers())
         try:
             yield sender
         finally:
-            adapting.cancel()
-            await asyncio.gather(adapting, *sender.cancel(), return_exceptions=True)
+            helpers.cancel()
+            await asyncio.gather(helpers, *sender.cancel(), return_exceptions=True)

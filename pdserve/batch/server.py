@@ -21,6 +21,7 @@ class Server:
     model: str | None = None  # for rows that name none
     api_key: str | None = field(default=None, repr=False)
     workers: list[str] | None = None  # URLs that have SGLang's /v1/loads, if any are known
+    restarts: int = 0  # of those workers
 
     def __str__(self) -> str:
         return printable(self.url)
@@ -36,6 +37,7 @@ class Server:
         return aiohttp.ClientSession(
             # Shorter than uvicorn's 5 s, or a connection can close just as it is used again.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy,
         )

@@ -5,7 +5,6 @@ import importlib.util
 import logging
 import os
 import socket
-import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,7 +38,8 @@ def connected(address: str) -> Iterator[None]:
         os.environ.setdefault(name, value)
     import ray  # which reads those as it is imported
 
-    with contextlib.redirect_stdout(sys.stderr):  # where Ray prints its news
+    # Ray prints a page of a dead node's log there. It is in Ray's own logs too.
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         try:
             with warnings.catch_warnings(action="ignore"):
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)

@@ -61,8 +61,7 @@ async def planned(
     inventory = discover()
     if nodes in (None, 1):
         try:
-            device = wish.device or ("cpu" if wish.engine == "simulated" else "cuda")
-            document, why = topology_for(model, inventory, device=device)
+            document, why = topology_for(model, inventory, device=wish.device)
         except UsageError:
             if nodes == 1 or not inventory.gpus:
                 raise
@@ -76,8 +75,9 @@ async def planned(
             if (nodes := next(holding, None)) is None:
                 raise
     if nodes not in (None, 1):
-        tp = nodes * (len(inventory.gpus) if on_gpus(wish.device, wish.engine) else 1)
-        document = {"direct": {"count": 1, "tp": tp}, "gpu_budget": tp}
-        why = f"one worker of tp {tp} across {nodes} hosts"
+        cards = len(inventory.gpus) if on_gpus(wish.device, wish.engine) else 0
+        tp, device = nodes * (cards or 1), "cuda" if cards else "cpu"
+        document = {"direct": {"count": 1, "tp": tp}, "gpu_budget": tp, "device": device}
+        why = f"one worker of tp {tp} across {nodes} hosts, on {device}"
     given = {"model": wish.model, "device": wish.device, "engine": wish.engine}
     return document | {key: value for key, value in given.items() if value}, why

@@ -38,7 +38,7 @@ async def _result(reference: Any) -> Any:
         known = isinstance(error.cause, PdserveError)
         raise (error.cause if known else PdserveError(str(error))) from None
     except ray.exceptions.RayError as error:
-        raise LostError(" ".join(str(error).split())[:300]) from None
+        raise LostError(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from None
 
 
 @dataclass(frozen=True, eq=False)

@@ -63,7 +63,7 @@ class Former:
                     probe.connect(target)  # which picks a route, and sends nothing
                     host = str(target[0])
                     ray = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-                    return host, probe.getsockname()[0], ray
+                    return host, host if host.startswith("127.") else probe.getsockname()[0], ray
             except (OSError, UnicodeError) as error:
                 await self._pause(f"the name {leader} to lead somewhere: {error}")
 
@@ -171,7 +171,7 @@ class Former:
                 said = said[-100:] + ray.log.read()
                 if not ray.child.running:
                     await ray.ended()
-                await self._pause("\n  ".join(["Ray, which said:", *logs.excerpt("\n".join(said))]))
+                await self._pause("\n  ".join(["Ray, which said:", *_last_words("\n".join(said))]))
             yield ray
 
 
@@ -182,7 +182,13 @@ class _Kept:
 
     async def ended(self) -> NoReturn:
         end = await self.child.exited()
-        raise PdserveError("\n  ".join([f"Ray {end}. It said:", *logs.excerpt(end.tail)]))
+        raise PdserveError("\n  ".join([f"Ray {end}. It said:", *_last_words(end.tail)]))
+
+
+def _last_words(output: str) -> list[str]:
+    """Without a traceback's frames, and with its error whole."""
+    lines = (logs.plain(line) for line in output.splitlines())
+    return [line[:1000] for line in lines if line[:1].strip() and "Traceback" not in line][-8:]
 
 
 @contextlib.asynccontextmanager

@@ -14,7 +14,7 @@ from pdserve.cluster.documents import Document, Wish
 from pdserve.cluster.replica import Replica
 from pdserve.cluster.targets import Say, check_models
 from pdserve.errors import UsageError
-from pdserve.host.discovery import discover
+from pdserve.host import gpus
 from pdserve.supervisor.tasks import first_of
 from pdserve.topology.document import to_document
 from pdserve.topology.loader import load
@@ -39,7 +39,7 @@ class Own:
                 device=self.device,
                 engine=self.engine,
                 env={},
-                count_gpus=lambda: MAX_GPUS if self.ray else len(discover().gpus),
+                count_gpus=lambda: MAX_GPUS if self.ray else len(gpus.visible()),
             )
             served = [model.model_name for model in loaded.models]
             if None in checked.models and len(served) != 1:

@@ -15,7 +15,7 @@ _TICK = 1.0
 
 
 def models_of(status: Status) -> list[str]:
-    return list(dict.fromkeys(worker.model for worker in status.workers))
+    return [model.name for model in status.models]
 
 
 def server_of(status: Status, model: str | None = None) -> Server:
@@ -28,6 +28,7 @@ def server_of(status: Status, model: str | None = None) -> Server:
         model or (served[0] if len(served) == 1 else None),
         os.environ.get(status.api_key_variable or ""),
         [worker.url for worker in status.workers if worker.in_router],
+        sum(worker.restarts for worker in status.workers),
     )
 
 
@@ -36,7 +37,8 @@ async def follow(server: Server, status: Callable[[], Status]) -> NoReturn:
     while True:
         await asyncio.sleep(_TICK)
         try:
-            server.workers = server_of(await asyncio.to_thread(status)).workers
+            now = server_of(await asyncio.to_thread(status))
+            server.workers, server.restarts = now.workers, now.restarts
         except NotRunningError:
             raise
         except (PdserveError, OSError):

@@ -58,7 +58,7 @@ class Running:
 
     def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
         from pdserve.cluster import serving
-        from pdserve.supervisor import remote
+        from pdserve.service import remote
         from pdserve.supervisor.store import Store
         from pdserve.supervisor.tasks import first_of
 

@@ -194,7 +194,9 @@ def test_a_crash_at_any_step_of_storing_is_resumed(run, out, monkeypatch):
 
         return counted
 
-    for last in itertools.count():
+    last = -1
+    while True:
+        last += 1
         steps = itertools.count()
         out.unlink(missing_ok=True)
         try:

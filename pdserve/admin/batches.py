@@ -1,0 +1,40 @@
+"""The deployment, as the Batch API's jobs see it."""
+
+from dataclasses import dataclass
+
+from pdserve.batch.api import Service
+from pdserve.router.command import ROUTER
+from pdserve.supervisor.loop import Loop
+
+
+@dataclass(frozen=True)
+class _Target:
+    loop: Loop
+
+    @property
+    def url(self) -> str:
+        return self.loop.plan.url(ROUTER)
+
+    @property
+    def metrics_url(self) -> str:
+        return self.loop.plan.metrics_url
+
+    @property
+    def probe_interval(self) -> float:
+        return self.loop.plan.topology.health.interval
+
+    @property
+    def api_key(self) -> str | None:
+        return self.loop.plan.api_key
+
+    def models(self) -> list[str]:
+        """Also one that is loading or being mended, since its rows can wait."""
+        return list(dict.fromkeys(unit.model for unit in self.loop.observed.workers))
+
+    def worker_urls(self, model: str) -> list[str]:
+        units = (unit for unit in self.loop.observed.workers if unit.model == model)
+        return [self.loop.plan.url(unit.id) for unit in units if unit.routed]
+
+
+def service(loop: Loop) -> Service:
+    return Service(loop.store.folder / "batch", _Target(loop))
