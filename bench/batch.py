@@ -1,4 +1,4 @@
-"""Batches against their targets: `python bench/batch.py [PART...]`. docs/batch.md has the method."""
+"""Batches against their targets: `python bench/batch.py [PART...]`. See docs/batch.md."""
 
 import contextlib
 import itertools
@@ -39,8 +39,8 @@ def arguments(source, *options):
     return ("batch", "run", source, "-o", source.with_name("out.jsonl"), "--overwrite", *options)
 
 
-def start(source, *options):
-    return subprocess.Popen([PDSERVE, *arguments(source, *options)], stdout=subprocess.DEVNULL)
+def start(source, *options, program=(PDSERVE,)):
+    return subprocess.Popen([*program, *arguments(source, *options)], stdout=subprocess.DEVNULL)
 
 
 def throughput(folder, rows=3200):
@@ -108,13 +108,13 @@ def replicas(folder, rows=3200):
 
 def memory(folder):
     peaks = []
-    stub = [sys.executable, Path(__file__).with_name("batch_stub.py")]
+    stub, shortcut = ([sys.executable, ROOT / f"bench/batch_{n}.py"] for n in ("stub", "shortcut"))
     with subprocess.Popen(stub, stdout=subprocess.PIPE) as server, contextlib.ExitStack() as stack:
         stack.callback(server.kill)
         url = f"http://127.0.0.1:{int(server.stdout.readline())}"
         for rows in (100_000, 1_000_000):
             source = write_rows(folder, rows)
-            began, process = time.monotonic(), start(source, "--url", url)
+            began, process = time.monotonic(), start(source, "--url", url, program=shortcut)
             while process.poll() is None:  # not `ru_maxrss`, which starts at this process's own
                 text = Path(f"/proc/{process.pid}/status").read_text()
                 if found := re.search(r"VmHWM:\s+(\d+)", text):

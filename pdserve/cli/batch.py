@@ -156,7 +156,7 @@ def _conclude(summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        print("{output}: {completed:,} rows completed, {failed:,} failed".format(**summary))
+        print("{output}: {completed:,} completed, {failed:,} failed".format(**summary))
     if summary["failed"]:
         said = f"the first failure was {summary['first_error']}"
         if not summary["completed"]:
