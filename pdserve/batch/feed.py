@@ -4,12 +4,15 @@ import asyncio
 import collections
 import contextlib
 import threading
-from collections.abc import Generator, Iterable
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterable
+from typing import Protocol, TypeVar
 
 from pdserve.batch.journal import Journal
 from pdserve.batch.rows import Chunk, Request, Result
 from pdserve.batch.survey import Survey
+from pdserve.errors import PdserveError
+
+T = TypeVar("T")
 
 _CHUNK_BYTES = 4 << 20
 
@@ -69,6 +72,7 @@ class Feed:
         self._returned: collections.deque[Chunk] = collections.deque()
         self._changed = asyncio.Event()
         self._completed = asyncio.Event()
+        self._failure: PdserveError | None = None
         self._lanes: dict[Lane, list[int]] = {}  # the rows and failures of each that are stored
 
     @property
@@ -76,7 +80,18 @@ class Feed:
         return self.stored == self.rows
 
     async def completed(self) -> None:
+        """Raises if the input or the store fails, which no other lane would mend."""
         await self._completed.wait()
+        if self._failure:
+            raise self._failure
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(work)
+        except PdserveError as error:
+            self._failure = error
+            self._completed.set()
+            raise
 
     async def progress(self) -> tuple[int, int]:
         """The rows that have ended, stored or not, and how many of them failed."""
@@ -123,14 +138,14 @@ class Feed:
             with self._reading:
                 return next(self._fresh, None)
 
-        if chunk := await asyncio.to_thread(read):
+        if chunk := await self._in_thread(read):
             self._returned.append(chunk)
             self._changed.set()
         return chunk is not None
 
     async def _collect(self, lane: Lane, first: int, held: dict[int, Chunk]) -> None:
         results = await lane.finish(first)
-        storing = asyncio.create_task(asyncio.to_thread(self._journal.store, first, results))
+        storing = asyncio.create_task(self._in_thread(lambda: self._journal.store(first, results)))
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.shield(storing)
         span = await storing  # even if the lane is lost: a chunk must have one writer at a time

@@ -86,8 +86,11 @@ class Foreman:
             await self._see_through(job)
             await asyncio.to_thread(self._tidy, id_)
         except Exception as error:
-            # Its chunks and its record stay, so the next start tries again.
-            said = {"code": "server_error", "message": str(error) or type(error).__name__}
+            # Most often a full disk, so its chunks and its stored record stay as they are.
+            message = (
+                f"{str(error) or type(error).__name__}. The deployment's next start resumes it."
+            )
+            said = {"code": "server_error", "message": message}
             errors = {"object": "list", "data": [said]}
             job.record |= {"status": "failed", "failed_at": int(time.time()), "errors": errors}
         else:

@@ -119,7 +119,9 @@ def _table(lines: Iterator[str], head: list[str], column: str) -> Rows:
     csv.field_size_limit(LONGEST_LINE)
     above, separator, names = _header(head, column)
     id_column = next((name for name in ("custom_id", "id") if name in names), None)
-    reader = csv.reader(itertools.islice(lines, above, None), delimiter=separator, strict=True)
+    spaced = f"{separator} " in head[above - 1]  # else a prompt's leading space is its own
+    rest = itertools.islice(lines, above, None)
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
     line = above + 1
     try:
         for cells in reader:

@@ -45,14 +45,14 @@ class Own:
             if None in checked.models and len(served) != 1:
                 raise UsageError(f"{self.file} has {len(served)} models, so each row must name one")
             check_models(checked, served, None, say)
-            topology, name = to_document(loaded), ", ".join(served)
+            topology, name = to_document(loaded), ", ".join(m.model_path for m in loaded.models)
         else:
             model = str(self.model)
             folder = not is_url(model) and Path(model).exists()  # actors work in other folders
             topology = Wish(
                 str(Path(model).absolute()) if folder else model, self.device, self.engine
             )
-            name = printable(model)
+            name = topology.model
 
         async def run(feed: Feed) -> None:
             if self.ray is None:
@@ -62,7 +62,7 @@ class Own:
 
                 return await Fleet(topology, policy, say, self.replicas, self.nodes).run(feed)
 
-        return Work(name, run)
+        return Work(printable(name), run)
 
 
 async def _here(topology: Document | Wish, policy: Policy, feed: Feed, say: Say) -> None:

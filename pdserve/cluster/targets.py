@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pdserve.batch.feed import Feed
 from pdserve.batch.job import Work
+from pdserve.batch.places import printable
 from pdserve.batch.sender import Policy, sending
 from pdserve.batch.server import Server, base_url
 from pdserve.batch.survey import Survey
@@ -77,4 +78,5 @@ class Running:
                 following = serving.follow(server, lambda: remote.status(store))
                 await first_of(feed.through(sender), following)
 
-        return Work(server.model, run)
+        asked = [each for each in status.models if each.name in (server.model, *checked.models)]
+        return Work(printable(", ".join(each.source for each in asked or status.models)), run)

@@ -38,6 +38,7 @@ def bodies(checked):
         ("prompts", '{"prompt": "One, two"}\n\ufeff{"prompt": "Été"}\n'),
         ("a.csv", 'prompt\n"One, two"\nÉté\n'),
         ("A.CSV", "My prompts\n\ntopic; Prompt \nx;One, two\n;\ny;Été\n"),
+        ("a.csv", 'topic, prompt\nx, "One, two"\ny, Été\n'),
         ("a.tsv", "prompt\ttopic\rOne, two\tx\rÉté\ty\r"),
     ],
 )

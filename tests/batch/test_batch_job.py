@@ -1,5 +1,7 @@
 """Whole jobs, in this process, against a scripted server."""
 
+import asyncio
+import contextlib
 import gzip
 import itertools
 import json
@@ -11,10 +13,13 @@ from batch_support import chunks, parsed, texts, write_rows
 from support import wait_for
 
 from pdserve.batch import job
+from pdserve.batch.feed import Feed
 from pdserve.batch.journal import Journal
-from pdserve.batch.places import Place
+from pdserve.batch.places import Place, StoreError
 from pdserve.batch.reading import Source
-from pdserve.batch.sender import Policy
+from pdserve.batch.sender import Policy, sending
+from pdserve.batch.server import Server
+from pdserve.batch.survey import survey
 from pdserve.cluster.targets import AtUrl
 from pdserve.errors import PdserveError, UsageError
 
@@ -211,6 +216,19 @@ def test_a_crash_at_any_step_of_storing_is_resumed(run, out, monkeypatch):
         run()
         assert (texts(out.read_text()), len(list(out.parent.iterdir()))) == (ECHOED, 2)
     assert last >= 8
+
+
+def test_a_chunk_that_cannot_be_stored_ends_the_job_for_every_lane(tmp_path, scripted):
+    checked = survey(Source(Place.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
+
+    async def run(feed):
+        async with sending(Server(scripted.url), QUICK) as sender:
+            ends = feed.completed(), feed.through(sender)
+            return await asyncio.gather(*ends, return_exceptions=True)
+
+    with contextlib.closing(Feed(checked, Journal(Place.at(f"{tmp_path}/gone/out")))) as feed:
+        (tmp_path / "gone").write_text("not a folder")
+        assert [type(end) for end in asyncio.run(run(feed))] == [StoreError] * 2
 
 
 def test_plain_prompts_go_to_the_server_s_model(run, scripted, tmp_path):
