@@ -1,0 +1,111 @@
+"""What `doctor` does with a host, a topology or logs."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pdserve import preflight
+from pdserve.diagnosis import catalogue, scan
+from pdserve.errors import UsageError
+from pdserve.findings import Finding, Severity
+from pdserve.host import discovery, host_file
+from pdserve.host.inventory import Inventory
+from pdserve.preflight import Subject, summary
+from pdserve.supervisor.store import Store
+from pdserve.topology.model import Role, Topology
+
+
+@dataclass(frozen=True)
+class Request:
+    file: Path | None
+    host_file: Path | None
+    waive: tuple[str, ...]
+    device: str | None
+    engine: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    inventory: Inventory | None = None
+    about: str = ""
+    bundle: Path | None = None
+    notes: Sequence[str] = ()  # what `up --dry-run` would warn of
+
+    def document(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"findings": list(map(dataclasses.asdict, self.findings))}
+        if self.inventory:
+            document["inventory"] = host_file.to_json(self.inventory)
+        return document | ({"bundle": str(self.bundle)} if self.bundle else {})
+
+    def text(self) -> str:
+        if self.bundle:
+            return self.about
+        severities = [each.severity for each in self.findings]
+        errors, warnings = map(severities.count, (Severity.ERROR, Severity.WARNING))
+        tally = f"{_count(errors, 'error')} and {_count(warnings, 'warning')}"
+        host = [summary.describe(self.inventory)] if self.inventory else []
+        return "\n\n".join([*host, *map(str, self.findings), f"{self.about}: {tally}."])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+
+
+def examine(request: Request) -> Report:
+    waive = catalogue.known_codes(request.waive)
+    if request.file:
+        subject, warnings = _subject(load(request), request.host_file)
+    else:
+        inventory = host_file.read(request.host_file) if request.host_file else discovery.discover()
+        subject, warnings = Subject(inventory=inventory, local=not request.host_file), []
+    findings = preflight.check(dataclasses.replace(subject, waive=waive | set(subject.waive)))
+    about = str(request.file or request.host_file or "This host")
+    return Report(findings, subject.inventory, about, notes=warnings)
+
+
+def load(request: Request) -> Topology:
+    from pdserve.cli import loading
+
+    assert request.file
+    if request.file.suffix in (".log", ".gz", ".out", ".err") or request.file.is_dir():
+        raise UsageError(f"{request.file} is not a topology file\n  To read logs, add --logs.")
+    given = loading.Overrides(request.device, request.engine, host=request.host_file)
+    return loading.read(request.file, given)
+
+
+def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str]]:
+    """With the plan's own warnings."""
+    from pdserve.supervisor import vetting
+    from pdserve.supervisor.plan import Plan
+
+    with contextlib.closing(Plan(topology, dry_run=True, host_file=host)) as plan:
+        subject = vetting.subject(plan, plan.workers)
+        surveyed = host or topology.engine == "sglang"
+        inventory = subject.inventory if surveyed else discovery.discover()
+        subject = dataclasses.replace(subject, inventory=inventory, ports=tuple(plan.ports.fixed))
+        return subject, plan.warnings
+
+
+def explain(paths: Sequence[Path], name: str | None) -> Report:
+    from pdserve.diagnosis import sources
+
+    files = sources.expand(paths) if paths else logs_of(Store.find(name))
+    about = str(files[0]) if len(files) == 1 else _count(len(files), "log")
+    return Report(scan.diagnose(files), about="Standard input" if about == "-" else about)
+
+
+def logs_of(store: Store) -> list[Path]:
+    """Without those of workers that only an earlier topology had."""
+    found = store.log_files()
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        ids = [worker["id"] for worker in json.loads(store.status_file.read_bytes())["workers"]]
+        roles = tuple(f"{role}-" for role in Role)
+        gone = [id_ for id_ in found if id_.rpartition("/")[2].startswith(roles) and id_ not in ids]
+        found = {id_: path for id_, path in found.items() if id_ not in gone}
+    both = (file for path in found.values() for file in (Path(f"{path}.1"), path))
+    return list(filter(Path.is_file, both))
