@@ -8,8 +8,10 @@ from pdserve.batch.places import is_url
 from pdserve.cluster import fetching
 from pdserve.errors import UsageError
 from pdserve.host.discovery import discover
+from pdserve.host.inventory import Inventory
 from pdserve.planner.choose import topology_for
 from pdserve.sizing.fit import fit, tp_problem
+from pdserve.sizing.shape import Shape
 from pdserve.sizing.source import read_shape
 from pdserve.topology.document import from_document
 
@@ -65,14 +67,8 @@ async def planned(
         except UsageError:
             if nodes == 1 or not inventory.gpus:
                 raise
-            shape, card = read_shape(model), min(gpu.memory_bytes for gpu in inventory.gpus)
-            sizes = ((n, n * len(inventory.gpus)) for n in range(2, most_nodes + 1))
-            holding = (
-                n
-                for n, tp in sizes
-                if not tp_problem(shape, tp) and fit(shape, card_bytes=card, tp=tp).fits
-            )
-            if (nodes := next(holding, None)) is None:
+            nodes = hosts_needed(read_shape(model), inventory, most_nodes)
+            if nodes in (None, 1):  # then room was not what it lacked, or there is none
                 raise
     if nodes not in (None, 1):
         cards = len(inventory.gpus) if on_gpus(wish.device, wish.engine) else 0
@@ -81,3 +77,14 @@ async def planned(
         why = f"one worker of tp {tp} across {nodes} hosts, on {device}"
     given = {"model": wish.model, "device": wish.device, "engine": wish.engine}
     return document | {key: value for key, value in given.items() if value}, why
+
+
+def hosts_needed(shape: Shape, inventory: Inventory, most: int) -> int | None:
+    cards, card_bytes = len(inventory.gpus), min(gpu.memory_bytes for gpu in inventory.gpus)
+    for hosts in range(1, most + 1):
+        tp = hosts * cards
+        if fit(shape, card_bytes=card_bytes, tp=tp).fits and (
+            hosts == 1 or not tp_problem(shape, tp)
+        ):
+            return hosts
+    return None

@@ -1,17 +1,20 @@
 """A node's place in its job, a cluster's replicas, and a rank's command line."""
 
+import asyncio
 import contextlib
+import json
 
 import pytest
 from ruamel.yaml import YAML
 from support import ROOT
 
-from pdserve.cluster import membership
+from pdserve.cluster import documents, membership
 from pdserve.cluster.documents import private
 from pdserve.cluster.membership import Membership
 from pdserve.cluster.rank import Place, RankPlan
 from pdserve.cluster.shape import Shape, shape_for
 from pdserve.errors import UsageError
+from pdserve.host import host_file
 
 JOB = {"JOB_COMPLETION_INDEX": "1", "NUM_INSTANCES": "2", "MASTER_ADDR": "a.b", "MASTER_PORT": "9"}
 SLURM = {"SLURM_NODEID": "2", "SLURM_NNODES": "3", "SLURM_JOB_NODELIST": "gpu[03-04,07],x1"}
@@ -95,3 +98,18 @@ def test_a_rank_holds_its_share_and_is_told_of_the_whole(monkeypatch):
     flags = ("--tp-size", "--nnodes", "--node-rank", "--dist-init-addr")
     assert [spec.argv[spec.argv.index(f) + 1] for f in flags] == ["16", "2", "1", "127.0.0.2:9"]
     assert (spec.gpu_ids, spec.env["SGLANG_HOST_IP"]) == (tuple(range(8)), "127.0.0.3")
+
+
+def test_a_model_too_large_for_one_host_is_planned_across_the_fewest(tmp_path, monkeypatch):
+    llama_405b = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    llama_405b |= {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+    llama_405b |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
+    llama_405b |= {"torch_dtype": "bfloat16", "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(llama_405b))
+    eight_h100 = host_file.read(ROOT / "tests/hosts/nvswitch.json")
+    monkeypatch.setattr(documents, "discover", lambda: eight_h100)
+    wish = documents.Wish(str(tmp_path))
+    document, _ = asyncio.run(documents.planned(wish, nodes=None, most_nodes=4))
+    assert shape_for(document, hosts(8, 8, 8, 8), None, None) == Shape(2, 2, {"GPU": 8})
+    with pytest.raises(UsageError, match="cannot serve"):
+        asyncio.run(documents.planned(wish, nodes=None, most_nodes=1))
