@@ -12,7 +12,7 @@ from pathlib import Path
 from pdserve.admin import server
 from pdserve.errors import StartError
 from pdserve.host import http, tree
-from pdserve.service import restoring
+from pdserve.service import notify, restoring
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.publisher import Listener
@@ -59,6 +59,8 @@ class Runner:
         self._start = start
         self._listener = listener
         self._own_process = own_process
+        # In another's program, it is for that program to say when its service is ready.
+        self._notifier = notify.Notifier(notify.take_address() if own_process else None)
         self._stop = Stop.NO
         self._running: tuple[asyncio.AbstractEventLoop, Loop] | None = None
 
@@ -103,7 +105,7 @@ class Runner:
         return self.done.set_result(None)
 
     async def _supervise(self, wish: Wish, plan: Plan, token: str, notes: list[str]) -> Status:
-        async with http.local_session() as session:
+        async with http.local_session() as session, self._notifier.beating():
             loop = Loop(wish, plan, self.store, session, self._hear)
             for warning in (*notes, *plan.warnings):
                 loop.warn(warning)
@@ -118,5 +120,6 @@ class Runner:
         self._listener(status, events)
         # By the event: a fault may have followed it before this status was taken.
         proved = any((e.subject, e.state) == ("deployment", DeploymentState.READY) for e in events)
+        self._notifier.hear(status, proved=proved)
         if proved and not self.ready.done():
             self.ready.set_result(status)
