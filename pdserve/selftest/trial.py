@@ -1,0 +1,130 @@
+"""Runs the cases one after another. Whatever one of them does, the next is still tried."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+
+from pdserve.deployment import Deployment, serve
+from pdserve.errors import PdserveError
+from pdserve.host import http
+from pdserve.selftest import checks, leftovers, text
+from pdserve.selftest.cases import CHUNKS, Case
+from pdserve.selftest.checks import SkipError
+from pdserve.selftest.report import Outcome, Report, Result, deployment_name
+from pdserve.supervisor.states import DeploymentState
+
+
+class Trial:
+    """The last of the report's cases is the direct worker, which judges the text of the others."""
+
+    def __init__(
+        self, report: Report, context: int | None, listener: Callable[[Result | Case], object]
+    ) -> None:
+        """`context` is the most tokens that the model takes. The listener hears of each case as it
+        begins, and of each result.
+        """
+        self._report = report
+        self._listener = listener
+        self._samples: dict[str, list[text.Sample]] = {}
+        wanted = 3 * CHUNKS[report.cases[0].topology.device] - 100
+        self._long = min(wanted, (context or 2 * wanted) - 4 * text.TOKENS)
+
+    def run(self) -> None:
+        *split, direct = self._report.cases
+        for case in split:
+            self._life(case, self._exercise)
+        judged = [case for case in split if self._samples.get(case.name)]
+        if judged and not self._life(direct, functools.partial(self._judge, judged)):
+            for case in judged:
+                self._record(case, "text", "skipped", "the direct worker did not start")
+        self._report.complete = True
+
+    def _life(self, case: Case, work: Callable[[Case, Deployment, leftovers.Census], None]) -> bool:
+        """False if it did not start."""
+        if case.obstacle:
+            self._record(case, "start", "skipped", case.obstacle)
+            return False
+        self._listener(case)
+        census, cards = leftovers.Census(), set[int]()
+        deployment = serve(case.topology, name=deployment_name(case), reset=True)
+
+        def start() -> str:
+            status = stack.enter_context(deployment).status()
+            cards.update(card for worker in status.workers for card in worker.gpu_ids)
+            shared = ", on shared GPUs" * case.topology.share_gpus
+            return f"{checks.proved(status) if status.pairs else 'it answers'}{shared}"
+
+        def stop() -> str:
+            census.take()
+            stack.close()
+            return census.check()
+
+        with contextlib.ExitStack() as stack:
+            if not self._check(case, "start", start):
+                return False
+            census.take()
+            work(case, deployment, census)
+            self._check(case, "processes ended", stop)
+        self._check(case, "GPU memory freed", functools.partial(self._gpu_memory, case, cards))
+        return True
+
+    def _exercise(self, case: Case, deployment: Deployment, census: leftovers.Census) -> None:
+        def ask(count: int, length: int = 0) -> str:
+            asked = text.prompts(count, length)
+            made = asyncio.run(text.generate(deployment.router_url, asked))
+            self._samples.setdefault(case.name, []).extend(made)
+            return f"{count} of {len(asked[0])} tokens answered"
+
+        def then_ask(action: Callable[..., str], *args: str) -> str:
+            if (state := deployment.status().state) is not DeploymentState.READY:
+                raise SkipError(f"the deployment is {state}")
+            found = action(deployment, *args)
+            ask(2)
+            return found
+
+        steps: dict[str, Callable[[], str]] = {
+            "transport": lambda: checks.transport(deployment),
+            "requests": lambda: ask(4),
+            "long prompt": lambda: ask(1, self._long),
+            "killed prefill": lambda: then_ask(checks.heal, "prefill"),
+            "killed decode": lambda: then_ask(checks.heal, "decode"),
+            "role switch": lambda: then_ask(checks.switch_role),
+        }
+        for name, step in steps.items():
+            self._check(case, name, step)
+            census.take()
+
+    def _judge(self, cases: Sequence[Case], direct: Case, deployment: Deployment, _: object) -> None:
+        def judge(case: Case) -> str:
+            url, tolerance = deployment.status().workers[0].url, direct.topology.health.tolerance
+            return asyncio.run(text.judge(url, self._samples[case.name], tolerance))
+
+        for case in cases:
+            self._check(case, "text", functools.partial(judge, case))
+
+    def _gpu_memory(self, case: Case, cards: set[int]) -> str:
+        if case.topology.device != "cuda" or case.topology.engine == "simulated":
+            raise SkipError("no GPU was used")
+        if not all(gpu.memory_bytes for gpu in self._report.host.gpus if gpu.id in cards):
+            raise SkipError("the driver does not report it")
+        return leftovers.gpu_memory(self._report.host, cards)
+
+    def _check(self, case: Case, name: str, check: Callable[[], str]) -> bool:
+        began = time.monotonic()
+        outcome: Outcome
+        try:
+            outcome, detail = "passed", check()
+        except SkipError as reason:
+            outcome, detail = "skipped", str(reason)
+        except (PdserveError, OSError, *http.FAILURES) as error:
+            outcome, detail = "failed", http.describe(error)
+        self._record(case, name, outcome, detail, time.monotonic() - began)
+        return outcome == "passed"
+
+    def _record(
+        self, case: Case, name: str, outcome: Outcome, detail: str, seconds: float = 0
+    ) -> None:
+        self._report.results.append(Result(case.name, name, outcome, detail, round(seconds, 1)))
+        self._listener(self._report.results[-1])
