@@ -32,7 +32,9 @@ def run(
     ] = "sglang",
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", readable=False, help="Default: selftest.json in $PDSERVE_HOME."),
+        typer.Option(
+            metavar="FILE", readable=False, help="Default: selftest.json in $PDSERVE_HOME."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

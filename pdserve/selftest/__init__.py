@@ -1,1 +1,1 @@
-"""`pdserve selftest`: takes each transfer backend through a deployment's whole life on this host."""
+"""`pdserve selftest`: takes each transfer backend through the whole life of a deployment."""

@@ -20,7 +20,7 @@ def _settled(left: Callable[[], list[str]], patience: float) -> list[str]:
 
 
 class Census:
-    """The descendants that this process gains. They are noted early, as an orphan is no longer one."""
+    """The descendants that this process gains, noted early: an orphan is no longer one."""
 
     def __init__(self) -> None:
         self._earlier = set(tree.titles(os.getpid()))

@@ -89,7 +89,9 @@ class Report:
 def _versions() -> dict[str, str]:
     found = {"pdserve": __version__, "python": platform.python_version()}
     found["system"] = platform.platform()
-    installed = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
+    installed = {
+        each.name: each.version for each in importlib.metadata.distributions() if each.name
+    }
     return found | {k: installed[k] for k in sorted(installed) if k.startswith(_PACKAGES)}
 
 

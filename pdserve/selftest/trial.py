@@ -62,20 +62,19 @@ class Trial:
             return census.check()
 
         with contextlib.ExitStack() as stack:
-            if not self._check(case, "start", start):
-                return False
-            census.take()
-            work(case, deployment, census)
-            self._check(case, "processes ended", stop)
+            if started := self._check(case, "start", start):
+                census.take()
+                work(case, deployment, census)
+                self._check(case, "processes ended", stop)
         self._check(case, "GPU memory freed", functools.partial(self._gpu_memory, case, cards))
-        return True
+        return started
 
     def _exercise(self, case: Case, deployment: Deployment, census: leftovers.Census) -> None:
         def ask(count: int, length: int = 0) -> str:
             asked = text.prompts(count, length)
             made = asyncio.run(text.generate(deployment.router_url, asked))
             self._samples.setdefault(case.name, []).extend(made)
-            return f"{count} of {len(asked[0])} tokens answered"
+            return f"{count} x {len(asked[0])} tokens in, {text.TOKENS} out, through the router"
 
         def then_ask(action: Callable[..., str], *args: str) -> str:
             if (state := deployment.status().state) is not DeploymentState.READY:
@@ -96,7 +95,9 @@ class Trial:
             self._check(case, name, step)
             census.take()
 
-    def _judge(self, cases: Sequence[Case], direct: Case, deployment: Deployment, _: object) -> None:
+    def _judge(
+        self, cases: Sequence[Case], direct: Case, deployment: Deployment, _: object
+    ) -> None:
         def judge(case: Case) -> str:
             url, tolerance = deployment.status().workers[0].url, direct.topology.health.tolerance
             return asyncio.run(text.judge(url, self._samples[case.name], tolerance))
@@ -107,6 +108,8 @@ class Trial:
     def _gpu_memory(self, case: Case, cards: set[int]) -> str:
         if case.topology.device != "cuda" or case.topology.engine == "simulated":
             raise SkipError("no GPU was used")
+        # A start that failed may have touched any card that was free.
+        cards = cards or {gpu.id for gpu in self._report.host.gpus if not gpu.busy}
         if not all(gpu.memory_bytes for gpu in self._report.host.gpus if gpu.id in cards):
             raise SkipError("the driver does not report it")
         return leftovers.gpu_memory(self._report.host, cards)

@@ -1,0 +1,158 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from support import ROOT
+
+from pdserve import PdserveError
+from pdserve.engine import install
+from pdserve.host import host_file
+from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
+from pdserve.selftest import cases, leftovers
+from pdserve.selftest.report import Report, Result
+from pdserve.selftest.trial import Trial
+from pdserve.supervisor.plan import Plan
+from pdserve.topology.document import from_document, to_document
+
+GIB = 1 << 30
+SIMULATED = cases.Order(engine="simulated")
+
+
+def host(*used_gib, exclusive=False, nic=None):
+    gpus = [
+        Gpu(id=i, uuid=f"GPU-{i}", name="H100", memory_bytes=80 * GIB, used_bytes=used * GIB)
+        for i, used in enumerate(used_gib)
+    ]
+    rdma = [RdmaDevice(name="mlx5_0", ports=(RdmaPort(state=nic),))] if nic else []
+    return Inventory(gpus=tuple(replace(g, exclusive=exclusive) for g in gpus), rdma=tuple(rdma))
+
+
+def outcomes(document, backend):
+    (section,) = (each for each in document["backends"] if each["name"] == backend)
+    return {check["check"]: check["outcome"] for check in section["checks"]}
+
+
+@pytest.fixture
+def _all_installed(monkeypatch):
+    monkeypatch.setattr(install, "missing", lambda *_: [])
+
+
+@pytest.mark.usefixtures("_all_installed")
+@pytest.mark.parametrize(
+    ("inventory", "expected"),
+    [
+        (host(), ["no GPU is visible"] * 3),
+        (host(70, 70), ["every GPU is in use"] * 3),
+        (host(0, exclusive=True), ["exclusive mode"] * 3),
+        (host(0, nic="DOWN"), ["2 shared", "3 shared", "no RDMA device"]),
+        (host(0, 70, 0, nic="ACTIVE"), ["2 apart", "3 shared", "3 shared"]),
+        (host(0, 0, exclusive=True, nic="ACTIVE"), ["2 apart"] * 3),
+        (host(0, 0, 0, nic="ACTIVE"), ["2 apart", "3 apart", "3 apart"]),
+    ],
+)
+def test_each_host_gets_the_cases_that_it_can_run(inventory, expected):
+    for case, words in zip(cases.split(cases.Order(), inventory), expected, strict=True):
+        layout = f"{len(case.topology.workers)} {'shared' if case.topology.share_gpus else 'apart'}"
+        assert words in (case.obstacle or layout)
+
+
+def test_the_rdma_case_forbids_tcp_and_keeps_off_a_busy_card():
+    file = ROOT / "tests/hosts/busy-card.json"
+    inventory = host_file.read(file)
+    (case,) = cases.split(cases.Order(backends=["Mooncake_RDMA"]), inventory)
+    plan = Plan(case.topology, dry_run=True, host_file=file)
+    workers = [each for each in plan.describe()["processes"] if each["role"] != "router"]
+    plan.close()
+    assert [each["env"]["MC_FORCE_HCA"] for each in workers] == ["1"] * 3
+    busy = {gpu.id for gpu in inventory.gpus if gpu.busy}
+    assert busy
+    assert busy.isdisjoint(card for each in workers for card in each["gpu_ids"])
+
+
+def test_a_process_that_outlives_its_deployment_is_named():
+    census = leftovers.Census()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stray:
+        with pytest.raises(PdserveError, match=f"still running: {stray.pid} "):
+            census.check(patience=0)
+        stray.kill()
+    assert census.check() == "all 1 have ended"
+
+
+def test_gpu_memory_is_compared_on_the_cards_that_were_used():
+    before, after = host(0, 0), host(0, 3)
+    held = replace(after.gpus[1], holders=(Holder(pid=77),))
+    after = replace(after, gpus=(after.gpus[0], held))
+    assert "as before on GPU 0," in leftovers.gpu_memory(before, {0}, lambda: after, 0)
+    with pytest.raises(PdserveError, match=r"GPU 1 holds 3072 MiB more \(pids: 77\)"):
+        leftovers.gpu_memory(before, {0, 1}, lambda: after, 0)
+    with pytest.raises(PdserveError, match="GPU 1 no longer answers"):
+        leftovers.gpu_memory(before, {1}, lambda: host(0), 0)
+
+
+def test_the_report_holds_no_secret_and_skips_alone_are_no_success():
+    order = replace(SIMULATED, args="--some-password hunter2hunter2")
+    report = Report(host(), cases.split(order, host()), complete=True)
+    report.results.append(Result("nixl", "start", "skipped", f"token hf_{'a' * 30}", 0))
+    assert not report.ok
+    assert "--some-password" in (document := report.to_json())
+    assert "hunter2" not in document
+    assert "hf_a" not in document
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [(["--backend", "nixel"], "Did you mean nixl?"), (["--out", "/"], "is not a file")],
+)
+def test_bad_input_is_refused_before_anything_starts(cli, args, words):
+    assert words in cli.run("selftest", "--engine", "simulated", *args, code=2).stderr
+    assert not list(cli.folder.glob("home/*/lock"))
+
+
+@pytest.mark.slow
+def test_a_sound_backend_passes_and_what_was_not_checked_is_skipped(cli):
+    out = cli.folder / "report.json"
+    backends = ["--backend", "mooncake", "--backend", "mooncake-rdma"]
+    document = cli.json("selftest", "--engine", "simulated", *backends, "--out", out)
+    assert document == json.loads(out.read_text())
+    assert document["ok"]
+    assert "simulated" in document["summary"]
+    assert outcomes(document, "mooncake-rdma") == {"start": "skipped"}
+    passed = ["start", "requests", "long prompt", "killed prefill", "killed decode", "role switch"]
+    assert outcomes(document, "mooncake") == {
+        **dict.fromkeys([*passed, "processes ended", "text"], "passed"),
+        **dict.fromkeys(["transport", "GPU memory freed"], "skipped"),
+    }
+
+
+@pytest.mark.slow
+def test_a_failed_start_is_reported_with_its_log_and_the_next_backend_is_tried(cli):
+    document = cli.json("selftest", "--engine", "simulated", "--args", "--sim-fault crash", code=1)
+    assert not document["ok"]
+    for section in document["backends"][:2]:
+        assert outcomes(document, section["name"])["start"] == "failed"
+        assert "RuntimeError: simulated crash" in json.dumps(section["logs"])
+
+
+@pytest.mark.slow
+def test_wrong_text_and_a_switch_that_became_a_restart_are_failures(cli):
+    (case,) = cases.split(replace(SIMULATED, backends=["mooncake"]), host())
+    fault = cli.folder / "fault"
+    keys = to_document(case.topology) | {"health": {"tolerance": 0}}  # or the start would fail
+    keys["args"] += ["--sim-fault-file", str(fault)]
+    fault.write_text("corrupt-kv")
+
+    def hear(news):
+        if getattr(news, "check", None) == "killed prefill":
+            fault.write_text("no-switch")  # for the decodes, from their next start
+            cli.run("restart", "decode-1")
+
+    faulty = replace(case, topology=from_document(keys))
+    report = Report(host(), [faulty, cases.reference(SIMULATED, host())])
+    Trial(report, 256, hear).run()
+    failed = {
+        result.check: result.detail for result in report.results if result.outcome == "failed"
+    }
+    assert failed.keys() == {"text", "role switch"}
+    assert "the switch in place failed" in failed["role switch"]
