@@ -60,19 +60,27 @@ class Life:
             del self.sightings[next(survived, alike[_UNKNOWN])]
 
 
+def _is_text(block: bytes) -> bool:
+    head = block.lstrip(b" \t\r\n\0")[:1000].decode(errors="replace")
+    return head.count("\ufffd") + head.count("\0") < len(head) / 4
+
+
 class Log:
     def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
         self.name = name
         self.lives = collections.deque([Life()], _LIVES)
+        self.empty = True  # or binary
         self.zone: int | None = None  # of its local times, if it shows it
         self.dated: Stamp | None = None  # any with a year
         self._first = skipped_lines + 1  # the number of the block's first line
         self._stamp: Stamp | None = None
         self._stamped = 0  # lines up to this number have been searched for a stamp
         self._last_line = b""
+        self._progress_signs: tuple[bytes, ...] = ()  # those that this block may hold
         self._traceback: tuple[Traceback, Stamp | None] | None = None
-        for count, block in enumerate(blocks):
-            if not count:
+        for block in blocks:
+            if self.empty and _is_text(block):
+                self.empty = False
                 self._find_zone(block)
             self._read(block)
         self._end_traceback()
@@ -91,10 +99,11 @@ class Log:
             self.zone = lines.zone_between(previous, stamp)
 
     def _read(self, block: bytes) -> None:
-        rows = block.split(b"\n")
+        rows, sifted = block.split(b"\n"), sieve.Sieve(block)
+        self._progress_signs = tuple(filter(sifted.may_hold, _PROGRESS))
         unread = self._follow_traceback(rows, 0)
         since = 0  # rows before this one have been searched for progress
-        for index in sieve.suspects(block):
+        for index in sifted.suspects():
             if index >= unread:
                 self._note_progress(b"\n".join(rows[since:index]), since)
                 self._catch_up(rows, index)
@@ -106,7 +115,7 @@ class Log:
         self._first += len(rows) - 1
 
     def _note_progress(self, text: bytes, index: int) -> None:
-        if (at := max(map(text.rfind, _PROGRESS))) >= 0:
+        if (at := max(map(text.rfind, self._progress_signs), default=-1)) >= 0:
             self.lives[-1].progress = self._first + index + text.count(b"\n", 0, at)
 
     def _catch_up(self, rows: list[bytes], index: int) -> None:
@@ -121,7 +130,13 @@ class Log:
     def _follow_traceback(self, rows: list[bytes], index: int) -> int:
         # What follows the block's last newline is no line.
         while self._traceback and index < len(rows) - (not rows[-1]):
-            self._take(rows, index)
+            # Only the last frame says anything.
+            if not (
+                index + 2 < len(rows)
+                and rows[index + 2].startswith(b'  File "')
+                and rows[index].startswith((b'  File "', b"    "))
+            ):
+                self._take(rows, index)
             index += 1
         return index
 
