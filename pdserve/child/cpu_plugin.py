@@ -31,7 +31,7 @@ def hooks() -> None:
         HookType.AFTER,
     )
     HookRegistry.register(
-        "sglang.srt.disaggregation.nixl.conn._normalize_kv_mem_kinds", _in_dram, HookType.AFTER
+        "sglang.srt.disaggregation.nixl.conn.NixlKVManager.__init__", _in_dram, HookType.BEFORE
     )
 
 
@@ -40,5 +40,5 @@ def _send_plain_indices(_result: None, sender: Any, *_args: Any, **_kwargs: Any)
     sender.supports_host_tensor_indices = False
 
 
-def _in_dram(kinds: list[str], *_args: Any, **_kwargs: Any) -> list[str]:
-    return ["DRAM"] * len(kinds)
+def _in_dram(_manager: Any, kv: Any, *_args: Any, **_kwargs: Any) -> None:
+    kv.kv_data_mem_kinds = ["DRAM"] * len(kv.kv_data_ptrs)

@@ -2,18 +2,20 @@
 
 import contextlib
 import difflib
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pdserve.engine import install
 from pdserve.errors import UsageError
+from pdserve.host.extras import install_command
 from pdserve.host.inventory import Inventory
 from pdserve.sizing.errors import HubUnreachableError, UnreadableModelError
 from pdserve.sizing.source import read_shape
 from pdserve.topology import reserved
 from pdserve.topology.document import from_document
-from pdserve.topology.model import Topology
+from pdserve.topology.model import SingleNodeTopology, Topology
 
 RDMA = "mooncake-rdma"
 BACKENDS = ("nixl", "mooncake", RDMA)
@@ -124,4 +126,17 @@ def _obstacle(order: Order, host: Inventory, topology: Topology) -> str | None:
         return "the simulated engine has no RDMA"
     if model.force_rdma and not any(device.active for device in host.rdma):
         return "no RDMA device is active"
-    return next(iter(install.missing(model, install.choose_backend(model))), None)
+    return _not_installed(model) if order.engine == "sglang" else None
+
+
+def _not_installed(model: SingleNodeTopology) -> str | None:
+    """One that is installed and does not load is a failure, which the start will explain."""
+    on_cpu, backend = model.device == "cpu", model.transfer_backend
+    if install.engine_version() is None:
+        # On CUDA, an SGLang of another Python will do. Nothing is known of its backends.
+        elsewhere = not on_cpu and install.executable() != "sglang"
+        return None if elsewhere else f"SGLang is not installed. Run: {install_command('sglang')}"
+    if not model.prefill_workers or importlib.util.find_spec(backend):
+        return None
+    extra = "mooncake-cpu" if on_cpu and backend == "mooncake" else backend
+    return f"{backend} is not installed. Run: {install_command(extra)}"

@@ -9,6 +9,7 @@ from support import ROOT
 from pdserve import PdserveError
 from pdserve.engine import install
 from pdserve.host import host_file
+from pdserve.host.extras import install_command
 from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
 from pdserve.selftest import cases, leftovers
 from pdserve.selftest.report import Report, Result
@@ -36,7 +37,7 @@ def outcomes(document, backend):
 
 @pytest.fixture
 def _all_installed(monkeypatch):
-    monkeypatch.setattr(install, "missing", lambda *_: [])
+    monkeypatch.setattr(cases, "_not_installed", lambda _: None)
 
 
 @pytest.mark.usefixtures("_all_installed")
@@ -56,6 +57,13 @@ def test_each_host_gets_the_cases_that_it_can_run(inventory, expected):
     for case, words in zip(cases.split(cases.Order(), inventory), expected, strict=True):
         layout = f"{len(case.topology.workers)} {'shared' if case.topology.share_gpus else 'apart'}"
         assert words in (case.obstacle or layout)
+
+
+def test_a_backend_that_is_not_installed_is_skipped_with_the_command(monkeypatch):
+    monkeypatch.setattr(install, "engine_version", lambda: install.TESTED_VERSION)
+    monkeypatch.setitem(sys.modules, "mooncake", None)
+    (case,) = cases.split(cases.Order(device="cpu", backends=["mooncake"]), host())
+    assert case.obstacle == f"mooncake is not installed. Run: {install_command('mooncake-cpu')}"
 
 
 def test_the_rdma_case_forbids_tcp_and_keeps_off_a_busy_card():
