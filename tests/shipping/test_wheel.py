@@ -139,3 +139,15 @@ def test_every_module_imports_or_says_what_to_install(from_wheel):
         extras = re.search(r"pdserve\[(.+?)]", message)
         assert extras, f"{name}: {message}"
         assert from_wheel.install_command(*extras[1].split(",")) in message
+
+
+def test_bash_completes_verbs_and_options(from_wheel):
+    script = """
+        PATH=$PWD/venv/bin:$PATH
+        eval "$(pdserve --show-completion)"
+        COMP_WORDS=(pdserve "$@") COMP_CWORD=$#
+        _pdserve_completion pdserve
+        echo "${COMPREPLY[@]}"
+    """
+    for words, completed in ((["val"], "validate"), (["up", "--dry"], "--dry-run")):
+        assert from_wheel.run("bash", "-c", script, "bash", *words).stdout == f"{completed}\n"

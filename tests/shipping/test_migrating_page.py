@@ -1,0 +1,54 @@
+"""The page's topology file has to launch what its script does."""
+
+import contextlib
+import re
+import shlex
+
+import pytest
+from support import ROOT
+
+import pdserve
+from pdserve.supervisor.plan import Plan
+from pdserve.topology import reserved
+
+PAGE = (ROOT / "docs/migrating.md").read_text()
+SCRIPT = re.search(r"```sh\n(.*?)```", PAGE, re.S)[1].replace("\\\n", " ")
+
+
+def flags(argv):
+    """Each with its values."""
+    return {tuple(group.split()) for group in re.findall(r"--\S+(?: (?!--)\S+)*", " ".join(argv))}
+
+
+def commands(module):
+    lines = re.findall(rf"^python -m {module} (.*?)&?$", SCRIPT, re.M)
+    return [flags(shlex.split(line)) for line in lines]
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    file = tmp_path_factory.mktemp("page") / "qwen.yaml"
+    file.write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
+    with contextlib.closing(Plan(pdserve.load_topology(file), dry_run=True)) as plan:
+        return plan.describe()["processes"]
+
+
+def test_each_worker_gets_the_scripts_flags_and_variables(processes):
+    workers = [process for process in processes if process["role"] != "router"]
+    exported = dict(re.findall(r"^export (\w+)=(.*)", SCRIPT, re.M))
+    assert exported
+    for worker, written in zip(workers, commands("sglang.launch_server"), strict=True):
+        assert written | {("--disaggregation-transfer-backend", "mooncake")} <= flags(worker["argv"])
+        assert exported.items() <= worker["env"].items()
+
+
+def test_the_router_gets_the_scripts_flags_but_for_its_workers(processes):
+    (router,) = (process for process in processes if process["role"] == "router")
+    (written,) = commands("sglang_router.launch_router")
+    assert {flag[0] for flag in written - flags(router["argv"])} == {"--prefill", "--decode"}
+
+
+def test_the_table_has_every_worker_flag_that_pdserve_owns():
+    table = PAGE.partition("| worker's flag")[2].partition("| router's flag")[0]
+    names = {spellings.split()[0] for spellings in reserved.WORKER_FLAGS} - {"--help"}
+    assert not {name for name in names if f"`{name}`" not in table}
