@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import platform
-from collections import Counter
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -44,7 +43,7 @@ class Report:
     complete: bool = False
 
     def count(self, outcome: Outcome) -> int:
-        return Counter(result.outcome for result in self.results)[outcome]
+        return sum(result.outcome == outcome for result in self.results)
 
     @property
     def ok(self) -> bool:
@@ -55,6 +54,7 @@ class Report:
         topology = self.cases[0].topology
         where = "the simulated engine" if topology.engine == "simulated" else topology.device
         counts = ", ".join(f"{self.count(each)} {each}" for each in ("passed", "failed", "skipped"))
+        counts += "" if self.complete else ", and not finished"
         return f"{counts}: {topology.models[0].model_path} on {where}"
 
     def to_json(self) -> str:
@@ -89,10 +89,9 @@ class Report:
 def _versions() -> dict[str, str]:
     found = {"pdserve": __version__, "python": platform.python_version()}
     found["system"] = platform.platform()
-    installed = {
-        each.name: each.version for each in importlib.metadata.distributions() if each.name
-    }
-    return found | {k: installed[k] for k in sorted(installed) if k.startswith(_PACKAGES)}
+    names = {each.name or "" for each in importlib.metadata.distributions()}
+    wanted = sorted(name for name in names if name.startswith(_PACKAGES))
+    return found | {name: importlib.metadata.version(name) for name in wanted}
 
 
 def _redacted(value: Any) -> Any:

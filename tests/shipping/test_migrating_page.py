@@ -38,7 +38,9 @@ def test_each_worker_gets_the_scripts_flags_and_variables(processes):
     exported = dict(re.findall(r"^export (\w+)=(.*)", SCRIPT, re.M))
     assert exported
     for worker, written in zip(workers, commands("sglang.launch_server"), strict=True):
-        assert written | {("--disaggregation-transfer-backend", "mooncake")} <= flags(worker["argv"])
+        assert written | {("--disaggregation-transfer-backend", "mooncake")} <= flags(
+            worker["argv"]
+        )
         assert exported.items() <= worker["env"].items()
 
 
