@@ -1,0 +1,1 @@
+"""`pdserve selftest`: takes each transfer backend through the whole life of a deployment."""
