@@ -1,7 +1,7 @@
 """Stands before every route: Host, Origin, the token, and the size of the body."""
 
 import hmac
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -19,9 +19,18 @@ def by_socket(scope: Scope) -> bool:
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, token: str, public: Collection[str], uploads: Collection[str]
+        self,
+        app: ASGIApp,
+        token: str,
+        public: Collection[str],
+        uploads: Collection[str],
+        admits: Callable[[str, str, str], bool],
     ) -> None:
-        """`public` paths hold no data. `uploads` bound their bodies themselves."""
+        """`public` paths hold no data. `uploads` bound their bodies themselves.
+
+        `admits(token, method, path)` says whether a lesser token is good for one request.
+        """
+        self._admits = admits
         self._app, self._token, self._public, self._uploads = app, token, public, uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,6 +62,7 @@ class Guard:
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
         right = hmac.compare_digest(given.strip().encode("latin-1"), self._token.encode())
+        right = right or self._admits(given.strip(), scope["method"], scope["path"])
         if scheme.lower() == "bearer" and right:
             return None
         refusal = _refuse(401, "send `Authorization: Bearer TOKEN`; `pdserve token` prints it")

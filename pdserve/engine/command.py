@@ -193,7 +193,10 @@ def _transfer_flags(launch: Launch, switches: bool, order: tuple[int, ...]) -> d
 
 def _default_flags(topology: SingleNodeTopology, *, decodes: bool) -> dict[str, list[str]]:
     """Flags that the user's own arguments replace."""
-    flags = {"--uvicorn-access-log-exclude-prefixes": ["/health", "/v1/loads"]}
+    flags = {
+        "--uvicorn-access-log-exclude-prefixes": ["/health", "/v1/loads", "/metrics"],
+        "--enable-metrics": [],
+    }
     if topology.device == "cpu" and topology.engine == "sglang":
         flags |= _CPU_FLAGS
         if decodes:

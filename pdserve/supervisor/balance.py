@@ -30,6 +30,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Strain:
+    starved: Role | None
+    prefill_busy: float  # the share of its time; a long step that ends can take it past 1
+    decode_use: float
+    facts: str
+
+
+@dataclass(frozen=True)
 class Shift:
     to: Role
     count: int
@@ -62,7 +70,18 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
     if last.at - samples[0].at < bounds.window or last.at - moved_at < bounds.cooldown:
         return None
     start = max(i for i, each in enumerate(samples) if last.at - each.at >= bounds.window)
-    window, first = samples[start:], samples[start]
+    found = strain(samples[start:])
+    if found.starved is Role.PREFILL:
+        use = max(found.decode_use, last.decode_use)
+        count = _spare(last.decodes, use, bounds.min_decode, last.prefills)
+    else:
+        count = _spare(last.prefills, found.prefill_busy, bounds.min_prefill, last.decodes)
+    return Shift(found.starved, count, found.facts) if found.starved and count else None
+
+
+def strain(window: Sequence[Sample]) -> Strain:
+    """It takes two samples or more, in order of time, and of one unchanged set of workers."""
+    first, last = window[0], window[-1]
     busy = (last.prefill_busy - first.prefill_busy) / (last.at - first.at) / last.prefills
     queue = statistics.fmean(each.prefill_queue for each in window)
     use = statistics.fmean(each.decode_use for each in window)
@@ -70,12 +89,15 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
         f"over {last.at - first.at:.0f} s, prefill was {min(busy, 1):.0%} busy with "
         f"{queue:.1f} requests waiting for each worker, and decode was {use:.0%} full"
     )
+    return Strain(starved(window), busy, use, facts)
+
+
+def starved(window: Sequence[Sample]) -> Role | None:
+    """The side that holds the other back, if one does."""
     if statistics.fmean(each.prefill_queue >= _QUEUE for each in window) >= _STEADY:
-        count = _spare(last.decodes, max(use, last.decode_use), bounds.min_decode, last.prefills)
-        return Shift(Role.PREFILL, count, facts) if count else None
+        return Role.PREFILL
     if statistics.fmean(each.decode_use >= _FULL for each in window) >= _STEADY:
-        count = _spare(last.prefills, busy, bounds.min_prefill, last.decodes)
-        return Shift(Role.DECODE, count, facts) if count else None
+        return Role.DECODE
     return None
 
 

@@ -38,7 +38,7 @@ def devices_of(spec):
 
 
 def test_a_cuda_prefill_exactly(plan):
-    made = plan(prefill={"tp": 2, "args": "--enable-metrics"}, gpu_budget=4, trust_remote_code=True)
+    made = plan(prefill={"tp": 2, "args": "--log-requests"}, gpu_budget=4, trust_remote_code=True)
     spec = made.process("prefill-0")
     nccl = made.workers["prefill-0"].launch.ports.nccl
     assert " ".join(spec.argv[1:]) == (
@@ -46,7 +46,8 @@ def test_a_cuda_prefill_exactly(plan):
         f"--nccl-port {nccl} --tp-size 2 --base-gpu-id 0 --trust-remote-code "
         "--disaggregation-mode prefill --disaggregation-transfer-backend nixl "
         "--disaggregation-bootstrap-port 8998 "
-        "--uvicorn-access-log-exclude-prefixes /health /v1/loads --enable-metrics"
+        "--uvicorn-access-log-exclude-prefixes /health /v1/loads /metrics --enable-metrics "
+        "--log-requests"
     )
     assert spec.env["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
     assert spec.env["SGLANG_HOST_IP"] == "127.0.0.1"

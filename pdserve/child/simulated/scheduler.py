@@ -48,8 +48,9 @@ class Scheduler:
         self._running: list[Job] = []
         self._woken = asyncio.Event()
         self._idle = True
-        self._prefilled = self._steps = 0
+        self._steps = 0
         self._prefill_seconds = 0.0
+        self.tokens = {"prefill_compute": 0, "prefill_cache": 0, "decode": 0}
         self._beat = time.time()
 
     async def admit(self, job: Job) -> None:
@@ -105,7 +106,7 @@ class Scheduler:
         began = asyncio.get_running_loop().time()
         await self._take((chunk - room) * self._settings.sim_prefill_ms)
         self._prefill_seconds += asyncio.get_running_loop().time() - began
-        self._prefilled += chunk - room
+        self.tokens["prefill_compute"] += chunk - room
         for job, share in batch:
             job.prefilled += share
             if job.prefilled == len(job.prompt) and job in self._prefilling:
@@ -118,6 +119,7 @@ class Scheduler:
         batch = list(self._running)
         await self._take(len(batch) * self._settings.sim_decode_ms)
         self._steps += 1
+        self.tokens["decode"] += len(batch)
         for job in batch:
             job.step()
 
@@ -137,7 +139,7 @@ class Scheduler:
             "max_total_num_tokens": self._settings.max_total_tokens,
             "max_running_requests": self._settings.max_running_requests,
             "token_usage": self._used() / self._settings.max_total_tokens,
-            "total_prefill_uncached_tokens": self._prefilled,
+            "total_prefill_uncached_tokens": self.tokens["prefill_compute"],
             "total_prefill_busy_us": int(self._prefill_seconds * 1e6),
             "decode_moments": [float(self._steps), 0, 0, 0, 0, 0] if self._steps else None,
             "queues": {"waiting": waiting, "retracted": 0},

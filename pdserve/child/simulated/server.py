@@ -7,6 +7,7 @@ import functools
 import json
 import logging
 import signal
+import time
 from typing import Any
 
 from aiohttp import web
@@ -15,6 +16,7 @@ from aiohttp.http_exceptions import BadHttpMessage
 from pdserve.child.simulated import dialects
 from pdserve.child.simulated.engine import Engine, TransferError
 from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.metrics import Metrics
 
 _ROUTES = {
     "/generate": dialects.Native,
@@ -34,6 +36,7 @@ class _Server:
         self._engine = engine
         self._settings = engine.settings
         self._info: dict[str, Any] = {}
+        self._metrics = Metrics(engine.settings.served_model_name, engine.scheduler.tokens)
 
     def app(self) -> web.Application:
         settings = self._settings
@@ -64,6 +67,8 @@ class _Server:
         )
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/loads", self._loads)
+        if settings.enable_metrics:
+            app.router.add_get("/metrics", self._report)
         app.router.add_post("/simulate/fault", self._fault)
         app.router.add_post("/pd_role_switch", self._switch_role)
         app.router.add_post("/update_weights_from_disk", self._update_weights)
@@ -76,6 +81,9 @@ class _Server:
 
     async def _loads(self, _: web.Request) -> web.Response:
         return web.json_response({"version": "simulated", "loads": [self._engine.scheduler.load()]})
+
+    async def _report(self, _: web.Request) -> web.Response:
+        return web.Response(text="".join(f"{line}\n" for line in self._metrics.lines()))
 
     async def _fault(self, request: web.Request) -> web.Response:
         body = await request.json()
@@ -125,6 +133,7 @@ class _Server:
             await stream.write("".join(f"data: {json.dumps(c)}\n\n" for c in chunks).encode())
 
         total = 1 if self._settings.mode == "prefill" else talk.count
+        last = time.monotonic()
         with contextlib.suppress(ConnectionError):
             if streaming:
                 await stream.prepare(request)
@@ -132,9 +141,13 @@ class _Server:
                 made = self._engine.generate(talk.prompt, talk.count, talk.body)
                 async with contextlib.aclosing(made):
                     async for token in made:
+                        before, last = last, time.monotonic()
+                        if self._settings.mode != "prefill":
+                            self._metrics.observe(last - before, first=not talk.output)
                         talk.output.append(token)
                         if streaming:
                             await send(*talk.chunks(last=len(talk.output) == total))
+                self._metrics.requests += 1
             except TransferError as error:
                 if not streaming:
                     return web.json_response(_error(500, error), status=500)

@@ -1,0 +1,34 @@
+// Talks to the admin API, with the session that the link from `pdserve ui` was traded for.
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function signIn() {
+  const code = new URLSearchParams(location.hash.slice(1)).get("code");
+  if (!code) return;
+  history.replaceState(null, "", location.pathname);
+  sessionStorage.setItem("session", (await post("/ui/session", { code })).token);
+}
+
+export async function send(path, body, signal) {
+  const reply = await fetch(path, {
+    method: body ? "POST" : "GET",
+    headers: {
+      Authorization: `Bearer ${sessionStorage.getItem("session")}`,
+      "Content-Type": "application/json",
+    },
+    body: body && JSON.stringify(body),
+    cache: "no-store",
+    signal,
+  });
+  if (reply.ok) return reply;
+  const said = await reply.json().catch(() => ({}));
+  throw new Refusal(reply.status, said.detail ?? said.error?.message ?? `HTTP ${reply.status}`);
+}
+
+export const get = async (path) => (await send(path, undefined, AbortSignal.timeout(6000))).json();
+export const post = async (path, body) => (await send(path, body)).json();

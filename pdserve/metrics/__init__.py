@@ -1,0 +1,1 @@
+"""What the workers and the router measure: for Prometheus, and as live figures."""

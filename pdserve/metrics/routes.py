@@ -1,0 +1,44 @@
+"""/metrics and /admin/traffic. Pages are parsed on a thread, so the supervisor's loop goes on."""
+
+import asyncio
+import time
+
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+
+from pdserve.metrics import series, window
+from pdserve.metrics.scrape import scrape
+from pdserve.metrics.traffic import Traffic
+from pdserve.supervisor.loop import Loop
+
+_FRESH = 1.0  # however many are looking, the workers are asked no more often
+
+
+def router(loop: Loop) -> APIRouter:
+    api = APIRouter(tags=["monitoring"])
+    readings: list[window.Reading] = []
+    looking, scraping = asyncio.Lock(), asyncio.Lock()
+
+    @api.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> PlainTextResponse:
+        """For Prometheus: the series of pdserve, of every worker and of the router."""
+        answers = await scrape(loop, router=True)
+        site = loop.plan.site
+        cards = site.inventory.gpus if site.has_cards else ()
+        lost = {gpu.id: gpu.id in site.setting.lost for gpu in cards}
+        async with scraping:  # threads would only take turns, and crowd out the loop
+            text = await asyncio.to_thread(series.page, loop.status(), answers, lost)
+        return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
+
+    @api.get("/admin/traffic")
+    async def traffic() -> Traffic:
+        """Latency, throughput, queues and the bottleneck, between the calls of the last 15 s."""
+        async with looking:
+            if not readings or time.monotonic() - readings[-1].at >= _FRESH:
+                began = time.monotonic()
+                answers = await scrape(loop, router=False)
+                new = await asyncio.to_thread(window.read, began, answers)
+                readings[:] = [*(r for r in readings if began - r.at <= window.SECONDS), new]
+        return window.traffic(readings, [model.model_name for model in loop.plan.topology.models])
+
+    return api

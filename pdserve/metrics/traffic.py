@@ -1,0 +1,44 @@
+"""The live figures that the dashboard and `status --watch` show. Field names are a contract."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Latency(_Report):
+    """Estimated from the engine's histogram, so only as fine as its buckets."""
+
+    p50_ms: float
+    p95_ms: float
+
+
+class WorkerTraffic(_Report):
+    id: str
+    queued: int
+    running: int
+    transferring: int
+    kv_use: float  # 0 to 1
+
+
+class ModelTraffic(_Report):
+    """None is a figure that the window holds nothing for."""
+
+    name: str
+    bottleneck: str | None = None  # `prefill` or `decode`
+    verdict: str
+    facts: str = ""  # behind the verdict
+    prefill_busy: float | None = None  # both 0 to 1
+    decode_use: float | None = None
+    ttft: Latency | None = None
+    tpot: Latency | None = None
+    requests_per_second: float | None = None
+    input_tokens_per_second: float | None = None
+    output_tokens_per_second: float | None = None
+
+
+class Traffic(_Report):
+    seconds: float  # how far the window reaches back; 0 at the first look
+    models: list[ModelTraffic]
+    workers: list[WorkerTraffic]  # those that have just answered
