@@ -8,7 +8,8 @@ import random
 
 import openai
 import pytest
-from support import http, wait_for, worker
+from monitoring import admin_get, assert_well_formed, named_series, value
+from support import http, streaming, wait_for, worker
 
 from pdserve.engine.client import WorkerClient, rendezvous
 from pdserve.host.http import RefusedError, local_session
@@ -112,6 +113,29 @@ class EngineContract:
                 extra_body={"ignore_eos": True},
             )
         assert wait_for(lambda: load_of(deployment, id_).work > before.work)
+
+    def test_metrics_count_a_request_on_the_side_that_does_the_work(self, deployment):
+        before = admin_get(deployment, "/metrics").text
+        with streaming(deployment.router_url, 8) as rest:
+            rest()
+
+        def grown(name, role, **labels):
+            now, then = (value(text, name, role=role, **labels) or 0 for text in (page, before))
+            return now - then
+
+        page = admin_get(deployment, "/metrics").text
+        assert_well_formed(page)
+        on_gpus_only = {"pdserve_gpu_lost"}
+        assert {name for name in named_series() if value(page, name) is None} == on_gpus_only
+        for name in ("time_to_first_token", "inter_token_latency"):
+            buckets = f"sglang:{name}_seconds_bucket"
+            assert grown(buckets, "decode", le="+Inf", model="tiny", worker="decode-0") >= 1
+            assert grown(buckets, "prefill") == 0
+        tokens = "sglang:realtime_tokens_total"
+        assert grown(tokens, "prefill", mode="prefill_compute") >= 1
+        assert grown(tokens, "decode", mode="decode") >= 6
+        assert grown(tokens, "decode", mode="prefill_compute") == 0
+        assert grown("sglang:num_requests_total", "decode") >= 1
 
     def test_the_kv_layout_is_reported(self, deployment):
         assert talk(deployment, lambda prefill, *_: prefill.kv_layout()) == {"page size": "1"}

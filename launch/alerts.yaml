@@ -1,0 +1,93 @@
+# Alert rules for the admin port's /metrics. docs/monitoring.md has the scrape configuration.
+# The first rule expects the job to be named pdserve. The two on latency need your own targets.
+groups:
+  - name: pdserve
+    rules:
+      - alert: PdserveDown
+        expr: up{job="pdserve"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, or refuses the token"
+
+      # A first load may take long, so a model counts only once it has served.
+      - alert: PdserveModelNotServing
+        expr: pdserve_model_serving == 0 and max_over_time(pdserve_model_serving[1d]) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no proved path"
+
+      - alert: PdserveNotReady
+        expr: pdserve_state{state="ready"} == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not been ready for half an hour"
+
+      - alert: PdserveProcessFailed
+        expr: pdserve_process_state{state="failed"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} is no longer restarted; see pdserve logs"
+
+      - alert: PdserveProcessRestarting
+        expr: increase(pdserve_process_restarts_total[30m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps restarting; see pdserve events"
+
+      - alert: PdserveKvPathBroken
+        expr: pdserve_kv_path_proved == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV does not cross from {{ $labels.prefill }} to {{ $labels.decode }}"
+
+      - alert: PdserveGpuLost
+        expr: pdserve_gpu_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} has gone from the bus"
+
+      - alert: PdserveMetricsMissing
+        expr: pdserve_scrape_up == 0 and ignoring (state) pdserve_process_state{state="ready"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} serves, but gives no metrics"
+
+      - alert: PdserveBottleneck
+        expr: avg_over_time(pdserve_side_starved[5m]) >= 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} needs more {{ $labels.role }} workers"
+
+      - alert: PdserveErrors
+        expr: >-
+          sum by (job, instance) (rate(smg_http_responses_total{role="router", status_code=~"5.."}[5m]))
+          / sum by (job, instance) (rate(smg_http_requests_total{role="router", method="POST"}[5m]))
+          > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router fails more than 5% of its requests"
+
+      - alert: PdserveSlowFirstToken
+        expr: >-
+          histogram_quantile(0.95, sum by (job, instance, model, le)
+          (rate(sglang:time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }}: p95 TTFT is over 5 s"
+
+      - alert: PdserveSlowTokens
+        expr: >-
+          histogram_quantile(0.95, sum by (job, instance, model, le)
+          (rate(sglang:inter_token_latency_seconds_bucket[5m]))) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }}: p95 TPOT is over 200 ms"
