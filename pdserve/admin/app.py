@@ -9,10 +9,13 @@ from starlette.types import ASGIApp
 from pdserve._version import __version__
 from pdserve.admin import routes, wire
 from pdserve.admin.guard import Guard
+from pdserve.dashboard import routes as dashboard
+from pdserve.dashboard.sessions import Sessions
 from pdserve.errors import PdserveError, UsageError
+from pdserve.metrics import routes as metrics
 from pdserve.supervisor.loop import Loop
 
-_PUBLIC = ("/docs", "/openapi.json")
+_PUBLIC = ("/docs", "/openapi.json", *dashboard.PUBLIC)
 
 
 def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> ASGIApp:
@@ -25,6 +28,9 @@ def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> A
     )
     app.include_router(routes.router(loop, own_process=own_process))
     app.include_router(batches)
+    app.include_router(metrics.router(loop))
+    sessions = Sessions()
+    app.include_router(dashboard.router(loop, sessions))
 
     @app.exception_handler(PdserveError)
     async def failed(_: Request, error: PdserveError) -> JSONResponse:
@@ -42,4 +48,4 @@ def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> A
         said = "\n".join(lines).replace("Value error, ", "").encode(errors="replace").decode()
         return await failed(request, UsageError(said))
 
-    return Guard(app, token, _PUBLIC, uploads=("/v1/files",))
+    return Guard(app, token, _PUBLIC, uploads=("/v1/files",), admits=sessions.admits)
