@@ -10,7 +10,7 @@ from pdserve.host import http
 
 
 class Prompt(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid")
 
     model: str
     text: str = Field(min_length=1)

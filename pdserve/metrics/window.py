@@ -128,7 +128,7 @@ def _judged(model: str, readings: Sequence[Reading]) -> ModelTraffic:
         if not (loads := list(filter(None, direct))):
             return ModelTraffic(name=model, verdict="No figures", facts="its workers do not serve")
         running, queued = sum(x.running for x in loads), sum(x.queued for x in loads)
-        facts = f"direct workers do both jobs; {running} requests run and {queued} wait"
+        facts = f"direct workers do both jobs; requests: {running} running, {queued} queued"
         return ModelTraffic(name=model, verdict="No sides to compare", facts=facts)
     alike = list(itertools.takewhile(lambda each: crew(each) == crew(last), reversed(readings)))
     if len(alike) < 2:

@@ -31,7 +31,7 @@ function markLive(live) {
 
 async function refreshStatus() {
   try {
-    status = await get("/admin/status");
+    [status, { gpus: cards }] = await Promise.all([get("/admin/status"), get("/ui/gpus")]);
   } catch (error) {
     signedOut = error instanceof Refusal && error.status === 401;
     if (signedOut) showSignedOut(whySignedOut);
@@ -48,8 +48,8 @@ async function refreshStatus() {
 }
 
 async function refreshTraffic() {
-  const [traffic, { gpus }] = await Promise.all([get("/admin/traffic"), get("/ui/gpus")]);
-  [loads, cards] = [traffic.workers, gpus];
+  const traffic = await get("/admin/traffic");
+  loads = traffic.workers;
   record(status, traffic);
   if (isLive()) draw();
 }

@@ -92,7 +92,12 @@ function card(name, workers) {
         h("p", { class: `verdict ${now.bottleneck ? "strained" : ""}` }, now.verdict),
         h("p", { class: "muted facts" }, now.facts),
       ),
-      h("div", { class: "sides" }, side("prefill", now.prefill_busy, "busy"), side("decode", now.decode_use, "full")),
+      h(
+        "div",
+        { class: "sides", title: "KV that a decode holds for requests that still wait for their prefill is not counted" },
+        side("prefill", now.prefill_busy, "busy"),
+        side("decode", now.decode_use, "full"),
+      ),
     ),
     h("div", { class: "tiles" }, TILES.map((each) => tile(each, history))),
   );
