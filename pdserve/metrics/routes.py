@@ -17,7 +17,8 @@ _FRESH = 1.0  # however many are looking, the workers are asked no more often
 def router(loop: Loop) -> APIRouter:
     api = APIRouter(tags=["monitoring"])
     readings: list[window.Reading] = []
-    looking, scraping = asyncio.Lock(), asyncio.Lock()
+    looking, parsing = asyncio.Lock(), asyncio.Lock()
+    fresh_until = 0.0
 
     @api.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> PlainTextResponse:
@@ -26,19 +27,20 @@ def router(loop: Loop) -> APIRouter:
         site = loop.plan.site
         cards = site.inventory.gpus if site.has_cards else ()
         lost = {gpu.id: gpu.id in site.setting.lost for gpu in cards}
-        async with scraping:  # threads would only take turns, and crowd out the loop
+        async with parsing:  # threads would only take turns, and crowd out the loop
             text = await asyncio.to_thread(series.page, loop.status(), answers, lost)
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
     @api.get("/admin/traffic")
     async def traffic() -> Traffic:
         """Latency, throughput, queues and the bottleneck, between the calls of the last 15 s."""
+        nonlocal fresh_until
         async with looking:
-            if not readings or time.monotonic() - readings[-1].at >= _FRESH:
-                began = time.monotonic()
+            if (began := time.monotonic()) >= fresh_until:
                 answers = await scrape(loop, router=False)
                 new = await asyncio.to_thread(window.read, began, answers)
                 readings[:] = [*(r for r in readings if began - r.at <= window.SECONDS), new]
+                fresh_until = time.monotonic() + _FRESH
         return window.traffic(readings, [model.model_name for model in loop.plan.topology.models])
 
     return api
