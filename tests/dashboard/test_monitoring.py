@@ -26,6 +26,7 @@ def up(tmp_path_factory):
     }
     with serve(tmp_path_factory.mktemp("monitored"), name=ODD, **keys) as deployment:
         yield deployment
+        deployment.admin.stop(force=True)  # smg would take seconds to drain
 
 
 def test_every_series_that_launch_names_is_there_whatever_the_model_is_called(up):

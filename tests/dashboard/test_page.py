@@ -40,6 +40,7 @@ def up(tmp_path_factory):
             folder = tmp_path_factory.mktemp("page")
             deployment = stack.enter_context(serve(folder, name=MARKUP, router=router))
         yield deployment
+        deployment.admin.stop(force=True)  # smg would take seconds to drain
 
 
 @pytest.fixture
