@@ -5,6 +5,7 @@ python bench/loadgen.py [--only accuracy|tokens|requests|streams] [--aiperf EXE]
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -71,11 +72,21 @@ def cpu_seconds(command, streams, requests, output, pace):
     In a closed loop a request arrives when another has been read to its end, so the server can
     count what the client has finished.
     """
-    marks = []
+    marks, used, calls = [], {}, itertools.count()
+
+    def look():
+        with contextlib.suppress(psutil.Error):
+            used.update({each.pid: sum(each.cpu_times()[:2]) for each in family(client)})
+        return sum(used.values())
 
     def on_request(count):
         if count in (streams + 10, requests - streams + 10):
-            marks.append(sum(sum(each.cpu_times()[:4]) for each in family(client)))
+            marks.append(look())
+
+    def ended():
+        if next(calls) % 10 == 0:  # the kernel's total misses children that nobody waits for
+            look()
+        return client.poll() is not None
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -85,11 +96,11 @@ def cpu_seconds(command, streams, requests, output, pace):
         argv = command(url=server.url, streams=streams, requests=requests, output=output)
         before = sum(os.times()[2:4])
         with psutil.Popen(argv, cwd=folder, stdout=log, stderr=log) as client:
-            server.serve(until=lambda: client.poll() is not None)
+            server.serve(until=ended)
         if client.returncode or server.requests < requests:
             sys.exit(f"{argv[0]} failed:\n{Path(log.name).read_text()[-3000:]}")
     middle = (marks[1] - marks[0]) / (requests - 2 * streams) if len(marks) == 2 else None
-    return sum(os.times()[2:4]) - before, middle
+    return max(sum(os.times()[2:4]) - before, sum(used.values())), middle
 
 
 def race(options, unit, counts, streams, output, pace):

@@ -110,7 +110,10 @@ def test_a_bad_file_is_refused_with_its_line(read, saved, said):
         read(saved)
 
 
-@given(st.lists(st.dictionaries(st.text(), st.text() | st.integers())), st.integers(1, 9))
+TEXT = st.text('a"\\\n]é', max_size=4)
+
+
+@given(st.lists(st.dictionaries(TEXT, TEXT | st.integers(), max_size=2)), st.integers(1, 9))
 def test_json_rows_may_straddle_blocks(values, size):
     class Dribble(io.StringIO):
         def read(self, _):
