@@ -19,7 +19,10 @@ METRICS = ("ttft", "tpot", "itl")
 def ours(*_):
     flags = f"--requests {REQUESTS} --concurrency 1 --input-len {INPUT} --output-len {OUTPUT}"
     result = pdserve("bench", *flags.split(), "--warmup", 1)
-    assert (result["input_tokens"], result["output_tokens"]) == (REQUESTS * INPUT, REQUESTS * OUTPUT)
+    assert (result["input_tokens"], result["output_tokens"]) == (
+        REQUESTS * INPUT,
+        REQUESTS * OUTPUT,
+    )
     return [result[f"{name}_ms"]["p50"] for name in METRICS]
 
 

@@ -110,6 +110,10 @@ def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
     judged = {name: summaries for name, summaries in rounds.items() if len(summaries) > 1}
     if len(judged) > 1:
         result = verdict.judge(judged, open_loop=not workload.concurrency)
+        splits = {each.name: each.layout.split for each in entered if each.name in judged}
+        if result["winner"] and len(set(splits.values())) > 1:
+            advice = "Split" if splits[result["winner"]] else "Do not split"
+            result["verdict"] = f"{advice}: {result['verdict']}"
     else:
         broken = ", ".join(each.name for each in entered if each.error)
         why = f"{broken} did not run" if broken else "each layout needs two rounds"

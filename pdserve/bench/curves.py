@@ -45,7 +45,7 @@ def of(records: Records, gaps: Histogram) -> Curves:
         shares["itl"] = _points(gaps.percentiles(_PERCENTS), _PERCENTS)
 
     starts, ends = records["start_s"], records["start_s"] + records["e2e_ms"] / 1000
-    edges = np.linspace(0, ends.max(), 81)
+    edges = np.linspace(0, ends.max(), int(np.clip(len(ok) / 5, 20, 100)) + 1)
     middles = (edges[1:] + edges[:-1]) / 2
     began, ended = np.sort(starts), np.sort(ends)
     in_flight = np.searchsorted(began, middles) - np.searchsorted(ended, middles)

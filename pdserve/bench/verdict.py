@@ -100,9 +100,9 @@ def judge(rounds: Rounds, *, open_loop: bool) -> dict[str, Any]:
     if not any(shares):
         said = "No difference: no layout had a request succeed within the SLO. Lower the load."
     elif not tied:
-        said = f"{leader} wins: {measure.title} is {size} against {gap['b']}."
+        said = f"{leader} beats {gap['b']}. Its {measure.title} is {size}."
     else:
-        said = f"No difference between {leader} and {gap['b']}: {measure.title} is {size}."
+        said = f"No difference between {leader} and {gap['b']}. In {measure.title}, {size}."
         if beaten := [each["b"] for each in decisive if each["better"]]:
             said += f" {leader} does beat {', '.join(beaten)}."
         elif open_loop and measure is GOODPUT and min(shares) >= 0.95:

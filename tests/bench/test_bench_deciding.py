@@ -38,7 +38,7 @@ def test_t_quantiles_match_the_table(level, freedom, t):
 def test_a_steady_lead_wins_though_the_rounds_differ_more():
     result = judge(a=[10, 20, 30], b=[12, 22.2, 31.8])
     assert result["winner"] == "b"
-    assert "+10.0% (95% interval +7.5% to +12.5%) against a" in result["verdict"]
+    assert result["verdict"].endswith("+10.0% (95% interval +7.5% to +12.5%).")
 
 
 @pytest.mark.parametrize("b", [[12, 9, 11], [10.1] * 3, [10] * 3], ids=["noise", "1%", "same"])

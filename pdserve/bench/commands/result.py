@@ -1,5 +1,6 @@
 """What every command's result has, and its two main files."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -10,7 +11,6 @@ from pdserve._version import __version__
 from pdserve.bench.curves import Curves
 from pdserve.bench.load import Method
 from pdserve.bench.report import files, page
-from pdserve.host.files import write_atomically
 
 Document = dict[str, Any]
 
@@ -34,5 +34,7 @@ def condensed(warnings: Sequence[str]) -> list[str]:
 
 def publish(document: Document, drawn: Mapping[str, Curves], folder: Path) -> None:
     document["report"] = str(folder / "report.html")
-    files.write_json(folder / "result.json", document)
-    write_atomically(folder / "report.html", page.render(document, drawn))
+    with files.replacing(folder / "result.json") as file:
+        print(json.dumps(document, indent=2), file=file)
+    with files.replacing(folder / "report.html") as file:
+        file.write(page.render(document, drawn))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 WIDTH, HEIGHT = 480, 270
-LEFT, RIGHT, TOP, BOTTOM = 62, 466, 12, 226
+LEFT, RIGHT, TOP, BOTTOM = 62, 456, 16, 226
 
 
 class Series(NamedTuple):
@@ -55,7 +55,7 @@ class Chart:
     def __post_init__(self) -> None:
         self.series = [each for each in self.series if each.points]
         points = [point for each in self.series for point in each.points] or [(0, 0)]
-        xs = [x for x, _ in points] + [self.x_limit or 0]
+        xs = [x for x, _ in points] + [(self.x_limit or 0) * 1.02]
         ys = [y for _, y in points] + [(self.y_limit or 0) * 1.05]
         self.x = Axis(xs, LEFT, RIGHT, may_log=self.x_label.endswith("ms"))
         self.y = Axis(ys, BOTTOM, TOP, may_log=self.y_label.endswith("ms"))

@@ -1,5 +1,6 @@
 """A result as files in a folder: JSON, CSV and a page."""
 
+import contextlib
 import csv
 import io
 import json
@@ -7,7 +8,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ruamel.yaml import YAML
 
@@ -30,11 +31,20 @@ def prepare(folder: Path) -> None:
         raise UsageError(f"cannot write in {folder}\n  Give another --out.")
 
 
-def write_json(path: Path, document: Row) -> None:
-    write_atomically(path, json.dumps(document, indent=2) + "\n")
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """For reports, which are there to be shared, and may be too long to build in memory."""
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        with temporary.open("w", newline="", encoding="utf-8", errors="replace") as file:
+            yield file
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def write_topology(path: Path, keys: Row, comment: str) -> None:
+    """For its owner only, since `env` may hold secrets."""
     text, yaml = io.StringIO(), YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(json.loads(json.dumps(keys)), text)  # which has no shared lists to make anchors of
@@ -42,16 +52,12 @@ def write_topology(path: Path, keys: Row, comment: str) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[Row]) -> None:
-    """Row by row, as there may be millions."""
-    temporary = path.with_name(f".{path.name}.new")
-    try:
-        with temporary.open("w", newline="", encoding="utf-8", errors="replace") as file:
-            writer = csv.writer(file)
-            for index, row in enumerate(rows):
-                writer.writerows([list(row)] * (not index) + [list(map(_cell, row.values()))])
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        writer = csv.writer(file)
+        for index, row in enumerate(rows):
+            if not index:
+                writer.writerow(row)
+            writer.writerow(map(_cell, row.values()))
 
 
 def _cell(value: object) -> object:

@@ -48,7 +48,7 @@ def render(document: Document, curves: Mapping[str, Curves]) -> str:
         Chart("TTFT of each request", "seconds", "ms", firsts, y_limit=slo.get("ttft")),
         Chart("GPU use", "seconds", "% busy", cards),
     ]
-    whose = {"compare": "All rounds, end to end.", "tune": "The best trial."}.get(kind, "")
+    whose = {"compare": "All rounds, one after another.", "tune": "The best trial."}.get(kind, "")
     sections = [
         ("Latency against throughput", _NOTES[kind], against),
         ("Distributions", whose, shares),
@@ -58,7 +58,7 @@ def render(document: Document, curves: Mapping[str, Curves]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    page = environment.from_string(source).render(
+    return environment.from_string(source).render(
         result=document,
         subject=text.subject(document),
         headlines=tables.headlines(document) if kind == "load" else [],
@@ -69,7 +69,6 @@ def render(document: Document, curves: Mapping[str, Curves]) -> str:
         frame=chart,
         figure=figure,
     )
-    return page.encode(errors="replace").decode()  # a file's name need not be valid UTF-8
 
 
 def _against(document: Document, curves: Mapping[str, Curves], metric: str) -> list[Series]:
