@@ -32,6 +32,7 @@ _SGLANG = """--backend sglang-oai --base-url {url} --model {folder} --served-mod
 COMMANDS = {
     "pdserve": """{python} -m pdserve.bench --url {url} --tokenizer {folder} --input-len {input}
         --output-len {output} --requests {requests} --concurrency {streams}""",
+    "floor": "{python} {floor} {url} {streams} {requests} {output}",
     "sglang-rust": "{python} -m sglang.benchmark.rust_client " + _SGLANG,
     "sglang-python": "{python} -m sglang.benchmark.serving " + _SGLANG,
     "aiperf": """{aiperf} profile --url {url} --model {model} --tokenizer {folder} --streaming
@@ -51,7 +52,11 @@ def clients(options):
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         folder = Path(hf_hub_download(TOKENIZER, file)).parent
     known = vars(options) | {"python": sys.executable, "folder": folder}
-    known |= {"model": MODEL, "input": INPUT}
+    known |= {
+        "model": MODEL,
+        "input": INPUT,
+        "floor": Path(__file__).absolute().with_name("bare_reader.py"),
+    }
     found = {}
     for name in options.clients:
         if known.get(name, True):
@@ -110,7 +115,7 @@ def race(options, unit, counts, streams, output, pace):
     figures = {name: [] for name in entered}
     for _ in range(options.rounds):
         for name, command in entered.items():
-            count = counts[0] if name in ("pdserve", "sglang-rust") else counts[1]
+            count = counts[0] if name in ("pdserve", "floor", "sglang-rust") else counts[1]
             if name not in START_UP:
                 START_UP[name] = cpu_seconds(command, 2, 2, 2, pace)[0]
             whole, middle = cpu_seconds(command, streams, count, output, pace)
@@ -120,7 +125,7 @@ def race(options, unit, counts, streams, output, pace):
     for name, (whole, middle) in medians.items():
         print(f"{name}: {whole:,.0f} {unit} a CPU-second, {middle:,.0f} in mid-run", end="")
         print(f"; start-up {START_UP[name]:.1f} CPU-seconds")
-        if name != "pdserve":
+        if name not in ("pdserve", "floor"):
             target, ratio = 1 + name.startswith("sglang"), medians["pdserve"][0] / whole
             result = "met" if ratio >= target else "MISSED"
             print(f"  pdserve is {ratio:.2f}x (target >= {target}x): {result}", end="")

@@ -23,7 +23,9 @@ _SPELLINGS = {
     "content": "value content",
 }
 _FIELDS = {word: field for field, words in _SPELLINGS.items() for word in words.split()}
+_ANSWERERS = "assistant gpt chatgpt bing bard model bot tool function function_call observation"
 _ROLES = {"human": "user", "user": "user", "system": "system", "developer": "system"}
+_ROLES |= dict.fromkeys(_ANSWERERS.split(), "assistant")
 _GROUPED = re.compile(r"\d{1,3}([, '_\u00a0\u202f\u2019]\d{3})+")
 _DOTTED = re.compile(r"\d{1,3}\.\d{3}")
 _SLASHED_DATE = re.compile(r"^(\d{4})[/.](\d\d)[/.](\d\d)")
@@ -117,7 +119,9 @@ def _message(turn: object) -> Message:
         content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     if "role" not in parts or not isinstance(content, str):
         raise ValueError(f"a turn is {reprlib.repr(turn)}\n  Give it `from` and `value`.")
-    return Message(_ROLES.get(str(parts["role"]).strip().lower(), "assistant"), content)
+    if not (role := _ROLES.get(str(parts["role"]).strip().lower())):
+        raise ValueError(f"a turn is from {reprlib.repr(parts['role'])}\n  Write human or gpt.")
+    return Message(role, content)
 
 
 def _conversation(

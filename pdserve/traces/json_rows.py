@@ -9,13 +9,15 @@ from pdserve.traces.request import BadRowError
 
 MAX_ROW = 64 << 20
 _BLOCK = 1 << 18
-_BETWEEN = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
-_START = re.compile(r'\s*(\[\s*)?\{\s*["\'}]|\s*\[\s*("|\]\s*$)')
+# Comments, code fences, and the byte-order marks that files joined by `cat` keep.
+_BETWEEN = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*\n|```$)*+")
+_START = re.compile(_BETWEEN.pattern + r"""(?:(\[\s*)?\{\s*["'}]|\[\s*("|\]\s*$))""")
 
 
 def is_json(head: str) -> bool:
-    """A prompt may begin with a bracket too: `[INST] ...`."""
-    return bool(_START.match(head))
+    """A prompt may begin with a bracket too: `[INST] ...`. A torn first line is still JSON's."""
+    rest = [line for line in head.split("\n")[1:6] if line.strip()]
+    return bool(_START.match(head) or (rest and all(line.startswith('{"') for line in rest)))
 
 
 def rows(head: str, file: TextIO) -> Iterator[tuple[int, Any]]:

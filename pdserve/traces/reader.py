@@ -90,7 +90,10 @@ def _in_order(first: tuple[int, TraceRequest], rest: Numbered) -> Iterator[Trace
     """Logs are written as requests end, so they are often a little out of order."""
     everything = itertools.chain([first], rest)
     if first[1].at is None:
-        yield from (request._replace(at=None) for _, request in everything)
+        for line, request in everything:
+            if request.at is not None:
+                raise BadRowError(line, "a timestamp, though the first request has none")
+            yield request
         return
     origin = latest = None
     for at, line, _, request in _nearly_sorted(everything):

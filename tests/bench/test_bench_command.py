@@ -61,9 +61,7 @@ def test_it_learns_what_a_strict_chat_server_wants(tmp_path, monkeypatch):
     assert (result["api"], result["requests"]) == ("chat", {"ok": 5, "failed": 1})
     assert (result["input_tokens"], result["output_tokens"]) == (200, 15)
     assert result["error_examples"] == {"http_500": "oops with ***"}
-    assert {"ignore_eos", "no tokenizer"} <= {
-        word for word in ("ignore_eos", "no tokenizer") if word in str(result["warnings"])
-    }
+    assert all(said in str(result["warnings"]) for said in ("ignore_eos", "no tokenizer"))
     assert len({request.client_address for request in seen[-6:]}) == 1
     assert json.loads((tmp_path / "result.json").read_text()) == result
     assert not [file for file in tmp_path.iterdir() if KEY in file.read_text()]
