@@ -49,7 +49,9 @@ def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) ->
             f"{files[0]} is already undivided, so there is no rival to build\n"
             "  Give a second file, or let `pdserve bench tune` try the splits."
         )
-    layout = rival.undivided(only.layout)
+    layout = rival.undivided(
+        only.layout, len({g for w in topologies[0].workers for g in w.gpu_ids})
+    )
     name = "rival" if only.name == "undivided" else "undivided"
     return [only, Entrant(name, rival.reshaped(only.keys, layout), layout, only)]
 
@@ -128,14 +130,14 @@ def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
         if failed := sum(summary["requests"]["failed"] for summary in summaries):
             kinds = sorted({kind for summary in summaries for kind in summary["errors"]})
             warnings.append(f"{failed} requests to {name} failed: {', '.join(kinds)}.")
-    if len({each.layout.gpus for each in entered}) > 1:
+    if len({len(each.gpu_ids) for each in entered if each.runs}) > 1:
         warnings.append("the layouts differ in size, so the same load is lighter on the larger.")
     layouts = [
         {
             "name": each.name,
             "layout": str(each.layout),
             **each.layout.roles(),
-            "gpus": each.layout.gpus,
+            "gpus": len(each.gpu_ids) or each.layout.gpus,
             "gpu_ids": each.gpu_ids,
             "error": each.error,
             "estimates": verdict.estimates(rounds[each.name]),

@@ -1,5 +1,7 @@
 """The figures of one run, and the reasons not to trust them."""
 
+import errno
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,7 +85,10 @@ def client_was_the_limit(summary: Summary) -> str | None:
     """A delay counts once it is over 5 ms and over a twentieth of the time to a first token."""
     client = summary["client"]
     delay = max(client["lag_ms"]["p90"] or 0, client["late_ms"]["p90"] or 0)
-    if client["busiest_core"] > _BUSY and client["cpu_s"] > 0.25:
+    refused = summary["error_examples"].get("connect", "")
+    if refused in map(os.strerror, (errno.EMFILE, errno.EADDRNOTAVAIL)):
+        sign = "it ran out of files or ports"
+    elif client["busiest_core"] > _BUSY and client["cpu_s"] > 0.25:
         sign = f"a load process used {client['busiest_core']:.0%} of a core"
     elif delay > max(_LATE_MS, (summary["ttft_ms"]["p50"] or 0) / 20):
         sign = f"a tenth of the time it ran over {delay:.0f} ms late"

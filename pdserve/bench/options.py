@@ -15,7 +15,9 @@ def option(metavar: str, text: str, **more: Any) -> Any:
 class Options:
     """As they were typed. `order.py` checks them."""
 
-    requests: Annotated[int | None, option("N", "How many to send. Default: 100.", min=1)] = None
+    requests: Annotated[
+        int | None, option("N", "How many to send. Default: 100.", min=1, max=10**8)
+    ] = None
     duration: Annotated[str | None, option("T", "Or for how long: 30s, 5m.")] = None
     concurrency: Annotated[
         int | None, option("N", "Closed loop: keep N in flight. Default: 8.", min=1, max=10**6)

@@ -8,11 +8,11 @@ from pdserve.bench.layout import ROLES, Group, Layout
 Keys = dict[str, Any]
 
 
-def undivided(layout: Layout) -> Layout:
+def undivided(layout: Layout, gpus: int) -> Layout:
     """On all its GPUs if one of its TP sizes allows, as those are known to fit the model."""
     sizes = [group.tp for group in (layout.decode, layout.direct, layout.prefill) if group.workers]
-    tp = min(sizes, key=lambda size: layout.gpus % size)
-    return Layout(direct=Group(layout.gpus // tp, tp))
+    tp = min(sizes, key=lambda size: gpus % size)
+    return Layout(direct=Group(gpus // tp, tp))
 
 
 def reshaped(keys: Keys, layout: Layout, gpu_ids: Sequence[int] = ()) -> Keys:

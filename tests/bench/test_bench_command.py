@@ -16,6 +16,8 @@ import support
 from scripted import HEAD, answer, chunked, refusal, serving, token
 
 import pdserve
+from pdserve.bench.report.progress import Progress
+from pdserve.bench.stage import Stage
 
 pytestmark = pytest.mark.slow
 
@@ -168,7 +170,15 @@ def test_compare_builds_the_rival_and_finds_the_winner(cli):
     assert len(list(csv.reader((cli.folder / "out/requests.csv").read_text().splitlines()))) == 33
 
 
-def test_tune_survives_a_broken_layout_reshapes_and_resumes(cli):
+def test_a_reshape_keeps_the_workers_that_it_can():
+    with Stage(Progress()) as stage:
+        before = stage.serve(support.SIMULATED, "", reshape=True)
+        after = stage.serve(support.SIMULATED | {"decode": {"count": 2}}, "", reshape=True)
+    assert (stage.starts, stage.reshapes, after.gpus) == (1, 1, 3)
+    assert {worker.pid for worker in before.workers} < {worker.pid for worker in after.workers}
+
+
+def test_tune_survives_a_broken_layout_and_resumes(cli):
     # One request at a time, each for 0.1 s, so every layout has a limit on any machine.
     slow = ["--sim-step-ms", 100, "--max-running-requests", 1]
     path = cli.topology(gpu_budget=3, args=slow, direct={"count": 0, "args": ["--sim-typo"]})

@@ -70,7 +70,7 @@ def test_the_rival_has_the_same_gpus_and_the_settings_that_both_sides_had():
         "decode": {"count": 1, "tp": 4, "args": both, "env": {"A": "1", "B": "2"}},
         "transfer": {"backend": "nixl"},
     }
-    layout = rival.undivided(Layout(Group(1, 2), Group(1, 4)))
+    layout = rival.undivided(Layout(Group(1, 2), Group(1, 4)), 6)
     gpus = [2, 3, 4, 5, 6, 7]
     assert rival.reshaped(keys, layout, gpus) == {
         "model": "m",

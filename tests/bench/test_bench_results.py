@@ -70,6 +70,7 @@ def test_the_histogram_is_within_a_tenth_of_a_percent(seconds, point):
     [
         (tally(request()), None),
         (tally(request(e2e=1000), cpu_s=0.99), "99% of a core"),
+        (tally(request(error=1), messages={1: "Too many open files"}), "out of files"),
         (tally(request(late=30)), "30 ms late"),
         (tally(request(ttft=5000, e2e=6000, late=30)), None),
         (tally(request(asked=99)), "1 of 1 replies were shorter"),

@@ -1,6 +1,8 @@
 """HTTP/1.1 connections that stamp each read, and leave the reading of it for later."""
 
 import asyncio
+import os
+import socket
 import ssl
 from time import monotonic
 from typing import Any, cast
@@ -138,7 +140,7 @@ class Pool:
         try:
             connection = self._idle.pop() if self._idle and not fresh else await self._connect()
         except OSError as error:
-            reply.fail(Failure.CONNECT, error.strerror or str(error) or "timed out")
+            reply.fail(Failure.CONNECT, _why(error))
             return reply
         if not connection.open:
             reply.fail(Failure.CONNECT, "the server closed the connection at once")
@@ -174,3 +176,10 @@ class Pool:
             self._sweeping.cancel()
         for connection in self._idle:
             connection.close()
+
+
+def _why(error: OSError) -> str:
+    """In the C library's words, which libuv's are not."""
+    if error.errno and not isinstance(error, ssl.SSLError | socket.gaierror):
+        return os.strerror(error.errno)
+    return error.strerror or str(error) or "timed out"

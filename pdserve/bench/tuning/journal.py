@@ -38,6 +38,8 @@ class Journal:
             raise UsageError(f"{self._path} is damaged\n  {fix}") from None
         if not same:
             raise UsageError(f"{self._path} is of another topology, workload or SLO\n  {fix}")
+        if all(trial.error for trial in self.trials):  # the host's fault, and perhaps mended since
+            self.trials, self.summaries = [], []
 
     def add(self, trial: Trial, summary: dict[str, Any] | None = None) -> None:
         self.trials.append(trial)
