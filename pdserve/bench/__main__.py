@@ -2,8 +2,7 @@
 
 import sys
 
-from pdserve.cli import app, bench, main
+from pdserve.cli import main
 
-app.add_typer(bench.app)
 sys.argv.insert(1, "bench")
 main()

@@ -18,8 +18,8 @@ def deployment(cli, two_layer_model):
 @pytest.mark.usefixtures("deployment")
 def test_lengths_and_shared_prefixes_are_exact_by_the_engines_count(cli):
     for api in ("chat", "completions", "completions"):
-        flags = f"--api {api} --requests 6 --concurrency 1 --prefix-len 40 --input-len 90 --output-len 12"
-        result = cli.json("bench", *flags.split())
+        flags = "--requests 6 --concurrency 1 --prefix-len 40 --input-len 90 --output-len 12"
+        result = cli.json("bench", "--api", api, *flags.split())
         assert result["requests"] == {"ok": 6, "failed": 0}
         assert (result["input_tokens"], result["output_tokens"]) == (6 * 90, 6 * 12)
         # The first request finds no prefix, though the run before had the same seed.
