@@ -10,6 +10,7 @@ from pdserve.bench.metrics import Summary, rounded
 
 CONFIDENCE = 0.95
 _NEGLIGIBLE = 0.02
+_WIDE_PERCENT = 20
 
 Rounds = Mapping[str, Sequence[Summary]]
 
@@ -102,10 +103,14 @@ def judge(rounds: Rounds, *, open_loop: bool) -> dict[str, Any]:
     elif not tied:
         said = f"{leader} beats {gap['b']}. Its {measure.title} is {size}."
     else:
-        said = f"No difference between {leader} and {gap['b']}. In {measure.title}, {size}."
+        said = (
+            f"No difference between {leader} and {gap['b']}. The gap in {measure.title} is {size}."
+        )
         if beaten := [each["b"] for each in decisive if each["better"]]:
             said += f" {leader} does beat {', '.join(beaten)}."
         elif open_loop and measure is GOODPUT and min(shares) >= 0.95:
             said += " Each meets the SLO at this load, so raise it."
+        elif gap["percent"] and gap["percent"]["high"] - gap["percent"]["low"] > _WIDE_PERCENT:
+            said += " That is wide, so more --rounds or --requests may show one."
     winner = None if tied else leader
     return {"verdict": said, "winner": winner, "metric": measure.key, "differences": gaps}

@@ -114,5 +114,6 @@ class Tuner:
             self.journal.curves = curves.of(records, run.tally.gaps)
         self.journal.add(trial, run.summary)
         why = f", limited by {trial.limit}" if trial.limit else ""
+        why = why if judging.lost(records, slo, planned) else ", as the queue kept growing"
         self.progress.say("  sustained" if trial.passed else f"  not sustained{why}")
         return True
