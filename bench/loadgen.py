@@ -5,6 +5,7 @@ python bench/loadgen.py [--only accuracy|tokens|requests|streams] [--aiperf EXE]
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -31,6 +32,7 @@ _SGLANG = """--backend sglang-oai --base-url {url} --model {folder} --served-mod
 COMMANDS = {
     "pdserve": """{python} -m pdserve.bench --url {url} --tokenizer {folder} --input-len {input}
         --output-len {output} --requests {requests} --concurrency {streams}""",
+    "floor": "{python} {floor} {url} {streams} {requests} {output}",
     "sglang-rust": "{python} -m sglang.benchmark.rust_client " + _SGLANG,
     "sglang-python": "{python} -m sglang.benchmark.serving " + _SGLANG,
     "aiperf": """{aiperf} profile --url {url} --model {model} --tokenizer {folder} --streaming
@@ -50,7 +52,11 @@ def clients(options):
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         folder = Path(hf_hub_download(TOKENIZER, file)).parent
     known = vars(options) | {"python": sys.executable, "folder": folder}
-    known |= {"model": MODEL, "input": INPUT}
+    known |= {
+        "model": MODEL,
+        "input": INPUT,
+        "floor": Path(__file__).absolute().with_name("bare_reader.py"),
+    }
     found = {}
     for name in options.clients:
         if known.get(name, True):
@@ -71,11 +77,21 @@ def cpu_seconds(command, streams, requests, output, pace):
     In a closed loop a request arrives when another has been read to its end, so the server can
     count what the client has finished.
     """
-    marks = []
+    marks, used, calls = [], {}, itertools.count()
+
+    def look():
+        with contextlib.suppress(psutil.Error):
+            used.update({each.pid: sum(each.cpu_times()[:2]) for each in family(client)})
+        return sum(used.values())
 
     def on_request(count):
         if count in (streams + 10, requests - streams + 10):
-            marks.append(sum(sum(each.cpu_times()[:4]) for each in family(client)))
+            marks.append(look())
+
+    def ended():
+        if next(calls) % 10 == 0:  # the kernel's total misses children that nobody waits for
+            look()
+        return client.poll() is not None
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -85,11 +101,11 @@ def cpu_seconds(command, streams, requests, output, pace):
         argv = command(url=server.url, streams=streams, requests=requests, output=output)
         before = sum(os.times()[2:4])
         with psutil.Popen(argv, cwd=folder, stdout=log, stderr=log) as client:
-            server.serve(until=lambda: client.poll() is not None)
+            server.serve(until=ended)
         if client.returncode or server.requests < requests:
             sys.exit(f"{argv[0]} failed:\n{Path(log.name).read_text()[-3000:]}")
     middle = (marks[1] - marks[0]) / (requests - 2 * streams) if len(marks) == 2 else None
-    return sum(os.times()[2:4]) - before, middle
+    return max(sum(os.times()[2:4]) - before, sum(used.values())), middle
 
 
 def race(options, unit, counts, streams, output, pace):
@@ -99,7 +115,7 @@ def race(options, unit, counts, streams, output, pace):
     figures = {name: [] for name in entered}
     for _ in range(options.rounds):
         for name, command in entered.items():
-            count = counts[0] if name in ("pdserve", "sglang-rust") else counts[1]
+            count = counts[0] if name in ("pdserve", "floor", "sglang-rust") else counts[1]
             if name not in START_UP:
                 START_UP[name] = cpu_seconds(command, 2, 2, 2, pace)[0]
             whole, middle = cpu_seconds(command, streams, count, output, pace)
@@ -109,7 +125,7 @@ def race(options, unit, counts, streams, output, pace):
     for name, (whole, middle) in medians.items():
         print(f"{name}: {whole:,.0f} {unit} a CPU-second, {middle:,.0f} in mid-run", end="")
         print(f"; start-up {START_UP[name]:.1f} CPU-seconds")
-        if name != "pdserve":
+        if name not in ("pdserve", "floor"):
             target, ratio = 1 + name.startswith("sglang"), medians["pdserve"][0] / whole
             result = "met" if ratio >= target else "MISSED"
             print(f"  pdserve is {ratio:.2f}x (target >= {target}x): {result}", end="")

@@ -49,7 +49,9 @@ def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) ->
             f"{files[0]} is already undivided, so there is no rival to build\n"
             "  Give a second file, or let `pdserve bench tune` try the splits."
         )
-    layout = rival.undivided(only.layout)
+    layout = rival.undivided(
+        only.layout, len({g for w in topologies[0].workers for g in w.gpu_ids})
+    )
     name = "rival" if only.name == "undivided" else "undivided"
     return [only, Entrant(name, rival.reshaped(only.keys, layout), layout, only)]
 
@@ -110,6 +112,10 @@ def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
     judged = {name: summaries for name, summaries in rounds.items() if len(summaries) > 1}
     if len(judged) > 1:
         result = verdict.judge(judged, open_loop=not workload.concurrency)
+        splits = {each.name: each.layout.split for each in entered if each.name in judged}
+        if result["winner"] and len(set(splits.values())) > 1:
+            advice = "Split" if splits[result["winner"]] else "Do not split"
+            result["verdict"] = f"{advice}: {result['verdict']}"
     else:
         broken = ", ".join(each.name for each in entered if each.error)
         why = f"{broken} did not run" if broken else "each layout needs two rounds"
@@ -124,14 +130,14 @@ def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
         if failed := sum(summary["requests"]["failed"] for summary in summaries):
             kinds = sorted({kind for summary in summaries for kind in summary["errors"]})
             warnings.append(f"{failed} requests to {name} failed: {', '.join(kinds)}.")
-    if len({each.layout.gpus for each in entered}) > 1:
+    if len({len(each.gpu_ids) for each in entered if each.runs}) > 1:
         warnings.append("the layouts differ in size, so the same load is lighter on the larger.")
     layouts = [
         {
             "name": each.name,
             "layout": str(each.layout),
             **each.layout.roles(),
-            "gpus": each.layout.gpus,
+            "gpus": len(each.gpu_ids) or each.layout.gpus,
             "gpu_ids": each.gpu_ids,
             "error": each.error,
             "estimates": verdict.estimates(rounds[each.name]),

@@ -76,6 +76,7 @@ def test_sharegpt_gives_a_request_for_each_answer(read):
         "[INST] one, two\n\nthree\n",
         '{"prompt": "[INST] one, two"}\n{"Prompt": "three"}',
         '["[INST] one, two", "three"]',
+        '```json\n// mine\n["[INST] one, two", "three"]\n```',
         'id,prompt\n1,"[INST] one, two"\n2,three\n',
         '{"body": {"messages": [{"role": "user", "content": "[INST] one, two"}]}}\n"three"',
     ],
@@ -93,6 +94,9 @@ def test_plain_prompts(read, saved):
         (gzip.compress(AZURE.encode())[:-9], "cannot read the trace"),
         (MOONCAKE + '{"timestamp": 3000, "input_le', ":3: invalid JSON"),
         (MOONCAKE + '{"input_length": 3}', ":3: no timestamp"),
+        (MOONCAKE.replace("100", "null"), ":2: a timestamp"),
+        (MOONCAKE[5:], ":1: invalid JSON"),
+        (json.dumps(talk(("humain", "a"))), "a turn is from 'humain'"),
         (MOONCAKE.replace("700", "-7"), ":2: the input length is -7"),
         (MOONCAKE.replace("[0, 1]", "[[0]]"), ":1: hash_ids"),
         ('[{"prompt": "a"},\n', "closing ]"),
@@ -110,7 +114,10 @@ def test_a_bad_file_is_refused_with_its_line(read, saved, said):
         read(saved)
 
 
-@given(st.lists(st.dictionaries(st.text(), st.text() | st.integers())), st.integers(1, 9))
+TEXT = st.text('a"\\\n]é', max_size=4)
+
+
+@given(st.lists(st.dictionaries(TEXT, TEXT | st.integers(), max_size=2)), st.integers(1, 9))
 def test_json_rows_may_straddle_blocks(values, size):
     class Dribble(io.StringIO):
         def read(self, _):
