@@ -7,7 +7,7 @@ MOONCAKE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo mooncake || echo moonc
 SYNC := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --frozen --compile-bytecode
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: run install install-core lint test test-fast
+.PHONY: run install install-core install-tests lint test test-fast
 
 run: install
 	exec $(BIN)/pdserve up topologies/quickstart.yaml
@@ -22,6 +22,11 @@ install-core: $(UV)
 	$(SYNC) --inexact
 	@$(BIN)/python -m compileall -q pdserve
 
+# What the tests need beyond that: the other extras, an S3 server, a browser and some checkers.
+install-tests: install
+	$(SYNC) --inexact --extra ray --extra s3
+	@sh launch/test-tools.sh
+
 lint: install-core
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +36,7 @@ lint: install-core
 test-fast: install-core
 	$(PYTEST) -m "not real and not slow" -n 4
 
-test: install lint test-fast
+test: install-tests lint test-fast
 	$(PYTEST) -m "slow and not real" -n 4
 	$(PYTEST) -m real
 

@@ -11,6 +11,7 @@ from pdserve._version import __version__
 from pdserve.cli import (
     apply,
     assign,
+    batch,
     bench,
     doctor,
     down,
@@ -20,8 +21,10 @@ from pdserve.cli import (
     restart,
     scale,
     schema,
+    selftest,
     status,
     token,
+    ui,
     up,
     validate,
 )
@@ -30,17 +33,17 @@ from pdserve.errors import PdserveError, UsageError
 app = typer.Typer(
     name="pdserve",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _verb in (
-    *(up, plan, doctor, validate, schema, status, logs, events),
-    *(apply, scale, assign, restart, token, down),
+    *(up, plan, doctor, validate, schema, status, ui, logs, events),
+    *(apply, scale, assign, restart, token, down, selftest),
 ):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
 app.add_typer(bench.app)
+app.add_typer(batch.app)
 
 
 def _print_version(asked: bool) -> None:

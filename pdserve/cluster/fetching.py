@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 from pdserve.batch.places import is_url, printable
-from pdserve.engine import logs, model
+from pdserve.diagnosis import scan
+from pdserve.engine import model
 from pdserve.errors import StartError, UsageError
 from pdserve.host.process import Child
 from pdserve.host.spec import ProcessSpec, python_module
@@ -35,5 +36,5 @@ async def _run(spec: ProcessSpec, name: str) -> str:
             await child.close()
     if end.code == 0 and (folder := model.fetched_folder(end.tail)):
         return folder
-    said = logs.root_error(end.tail) or f"the download of {name} {end}"
+    said = scan.root_error(end.tail) or f"the download of {name} {end}"
     raise (UsageError if end.code == 2 else StartError)(said.removeprefix("error: "))

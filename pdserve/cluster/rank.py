@@ -13,7 +13,8 @@ import psutil
 
 from pdserve.batch.server import Server
 from pdserve.cluster.documents import Document
-from pdserve.engine import command, logs, model
+from pdserve.diagnosis import scan
+from pdserve.engine import command, model
 from pdserve.engine.client import WorkerClient
 from pdserve.errors import StartError, UsageError
 from pdserve.host import http
@@ -97,7 +98,7 @@ class Rank:
 
     async def ended(self) -> NoReturn:
         end = await self._child.exited()
-        cause = logs.root_error(end.tail) or "it gave no cause"
+        cause = scan.root_error(end.tail) or "it gave no cause"
         raise StartError(f"the engine {end}: {cause}\n  Its log is {self._log}.")
 
     async def prove(self) -> None:

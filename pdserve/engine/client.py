@@ -92,7 +92,11 @@ class WorkerClient:
 
     async def switch_role(self, role: str, graph_gb: float, *, rehearsal: bool) -> bool:
         """False while it still has requests. A decode-to-be needs room for its CUDA graphs."""
-        body = {"new_role": role, "decode_cuda_graph_memory_gb": graph_gb, "prepare_only": rehearsal}
+        body = {
+            "new_role": role,
+            "decode_cuda_graph_memory_gb": graph_gb,
+            "prepare_only": rehearsal,
+        }
         async with self.session.post(self.url + "/pd_role_switch", json=body) as response:
             if not response.ok and "not idle" in await response.text(errors="replace"):
                 return False

@@ -70,12 +70,12 @@ def titles(pid: int) -> dict[Identity, str]:
 
 
 def shared_memory(processes: Iterable[Identity]) -> set[Path]:
-    """The files in /dev/shm that they have mapped."""
+    """The files that they have mapped to share with other processes."""
     found: set[Path] = set()
     for process in processes:
         with contextlib.suppress(OSError):
             maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
-            found.update(map(Path, re.findall(r" (/dev/shm/[^/\s]+)$", maps, re.M)))
+            found.update(map(Path, re.findall(r"^\S+ ...s \S+ \S+ \d+ +(/\S+)$", maps, re.M)))
     return found
 
 

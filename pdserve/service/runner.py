@@ -20,7 +20,6 @@ from pdserve.supervisor.state import Stop
 from pdserve.supervisor.states import DeploymentState
 from pdserve.supervisor.status import Event, Status
 from pdserve.supervisor.store import Store
-from pdserve.topology.assignments import Wish
 from pdserve.topology.model import Topology
 
 _EARLY = "the deployment was stopped before it was ready"
@@ -87,12 +86,15 @@ class Runner:
                 # Leftovers may hold the ports that the plan is about to check.
                 swept = asyncio.run(tree.end(self.store.leftovers()))
                 start, token = self._start, server.token()
-                wish, notes = restoring.restore(start.topology, self.store, reset=start.reset)
-                with restoring.hinting(wish):
-                    plan = Plan(wish.topology, host_file=start.host_file)
+                restored = restoring.restore(start.topology, self.store, reset=start.reset)
+                with restoring.hinting(restored.wish):
+                    plan = Plan(restored.wish.topology, host_file=start.host_file)
                     stack.callback(plan.close)
-                    notes += [f"ended {swept} processes that an earlier run had left"] * bool(swept)
-                    status = asyncio.run(self._supervise(wish, plan, token, notes))
+                    if swept:
+                        plan.warnings.append(
+                            f"ended {swept} processes that an earlier run had left"
+                        )
+                    status = asyncio.run(self._supervise(restored, plan, token))
                     if status.error:
                         raise StartError(status.error)
             if not self.ready.done():
@@ -104,10 +106,11 @@ class Runner:
             self.ready.set_exception(failure)
         return self.done.set_result(None)
 
-    async def _supervise(self, wish: Wish, plan: Plan, token: str, notes: list[str]) -> Status:
+    async def _supervise(self, restored: restoring.Restored, plan: Plan, token: str) -> Status:
         async with http.local_session() as session, self._notifier.beating():
-            loop = Loop(wish, plan, self.store, session, self._hear)
-            for warning in (*notes, *plan.warnings):
+            loop = Loop(restored.wish, plan, self.store, session, self._hear)
+            loop.unfinished = restored.unfinished
+            for warning in (*restored.notes, *plan.warnings):
                 loop.warn(warning)
             self._running = (asyncio.get_running_loop(), loop)
             loop.stop(self._stop)

@@ -72,7 +72,8 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
     start = max(i for i, each in enumerate(samples) if last.at - each.at >= bounds.window)
     found = strain(samples[start:])
     if found.starved is Role.PREFILL:
-        use = max(found.decode_use, last.decode_use)
+        # Long answers outlast the traffic that asked for them, so the later half says more.
+        use = statistics.fmean(each.decode_use for each in samples[(start + len(samples)) // 2 :])
         count = _spare(last.decodes, use, bounds.min_decode, last.prefills)
     else:
         count = _spare(last.prefills, found.prefill_busy, bounds.min_prefill, last.decodes)

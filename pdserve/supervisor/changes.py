@@ -130,8 +130,8 @@ class Changes:
             for want in () if self._room.lost else missing:
                 if self._drop(want.recipe.model, self._desired.shortfall):
                     return self.advance()
-        unsettled = {each.recipe.model for each in (*moving, *missing, *surplus)} if moving else ()
-        self._settle(unsettled)
+        made = [member.recipe for member in moving + surplus] + [want.recipe for want in missing]
+        self._settle({recipe.model for recipe in made} if moving else ())
         return []
 
     def _members(self) -> list[Member]:

@@ -98,7 +98,7 @@ def next_step(wanted: Sequence[Wanted], members: Sequence[Member], room: Room) -
             return Add(want, cards)
     if victim := _make_room(missing, surplus, wanted, members, room):
         return Remove(victim.id, "makes room")
-    coming = {each.recipe.model for each in (*missing, *(m for m in members if m.joining))}
+    coming = {w.recipe.model for w in missing} | {m.recipe.model for m in members if m.joining}
     staying = {want.recipe.model for want in wanted}
     for member in reversed(surplus):
         # A model that goes altogether may be what any newcomer replaces.

@@ -109,7 +109,7 @@ class Life:
             self._context.warn(f"{self._id} outlasts SIGKILL and may hold its GPUs: pids {pids}")
         for path in self._litter:
             with contextlib.suppress(OSError):
-                path.unlink()
+                footprint.clear(path)
 
     async def _run(self) -> None:
         context = self._context

@@ -129,7 +129,9 @@ class Wish:
             if keys.get("trust_remote_code") and not file.trust_remote_code:
                 own = fresh._in_file.get(name, {})
                 same = keys.get("model", own.get("model")) == own.get("model")
-                held[name] = keys | {"trust_remote_code": same and own.get("trust_remote_code", False)}
+                held[name] = keys | {
+                    "trust_remote_code": same and own.get("trust_remote_code", False)
+                }
         return cls(file, held), [r["name"] for r in record if r["name"] not in held]
 
     def _fingerprint(self, name: str) -> str | None:
