@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 
 from pdserve.deployment import Deployment
 from pdserve.errors import PdserveError
@@ -37,23 +38,28 @@ def transport(deployment: Deployment) -> str:
     return found
 
 
-def heal(deployment: Deployment, role: str) -> str:
-    before = deployment.status()
-    victim = next(worker for worker in before.workers if worker.role == role)
-    if victim.pid is None:
-        raise PdserveError(f"{victim.id} was already down: {victim.detail}")
-    os.kill(victim.pid, signal.SIGKILL)
+def await_ready(deployment: Deployment, also: Callable[[Status], bool] = lambda _: True) -> Status:
+    """A worker that was slow for a while has left the router, and returns by itself."""
     deadline = time.monotonic() + _HEALING
-    while True:
-        status = deployment.status()
-        now = next(worker for worker in status.workers if worker.id == victim.id)
-        if now.restarts > victim.restarts and status.state is DeploymentState.READY:
-            break
-        if failed := [p for p in (*status.workers, status.router) if p.state is State.FAILED]:
-            raise PdserveError(f"{failed[0].id} was given up on: {failed[0].detail}")
-        if time.monotonic() > deadline:
-            raise PdserveError(f"after {_HEALING:g} s, {now.id} is {now.state}: {now.detail}")
+    while (status := deployment.status()).state is not DeploymentState.READY or not also(status):
+        down = [p for p in (*status.workers, status.router) if p.state is not State.READY]
+        hopeless = status.pid is None or any(p.state is State.FAILED for p in down)
+        if hopeless or time.monotonic() > deadline:
+            causes = "; ".join(f"{p.id} is {p.state}: {p.detail}" for p in down)
+            raise PdserveError(f"it did not become ready again: {causes or status.state}")
         time.sleep(0.2)
+    return status
+
+
+def heal(deployment: Deployment, role: str) -> str:
+    def restarted(status: Status) -> bool:
+        return any(w.id == victim.id and w.restarts > victim.restarts for w in status.workers)
+
+    before = await_ready(deployment)
+    victim = next(worker for worker in before.workers if worker.role == role)
+    assert victim.pid
+    os.kill(victim.pid, signal.SIGKILL)
+    status = await_ready(deployment, restarted)
     pids = {worker.id: worker.pid for worker in before.workers if worker is not victim}
     others = [w.id for w in status.workers if pids.get(w.id, w.pid) != w.pid]
     who = " and ".join([victim.id, *others])
@@ -61,9 +67,9 @@ def heal(deployment: Deployment, role: str) -> str:
 
 
 def switch_role(deployment: Deployment) -> str:
-    before = deployment.status()
     if deployment.topology.models[0].transfer_backend != "mooncake":
         raise SkipError("SGLang can do it only with Mooncake")
+    before = await_ready(deployment)
     decodes = {worker.pid: worker.id for worker in before.workers if worker.role == "decode"}
     if len(decodes) < 2:
         raise SkipError("it takes a third worker, and there is no room for one")
@@ -71,7 +77,7 @@ def switch_role(deployment: Deployment) -> str:
     if not any("in place" in step for step in steps):
         raise SkipError("SGLang cannot do it with these arguments or variables")
     deployment.admin.scale(prefill=2, decode=1)
-    status = deployment.status()
+    status = await_ready(deployment)
     for worker in status.workers:
         if worker.role == "prefill" and worker.pid in decodes:
             return f"{decodes[worker.pid]} became {worker.id} in place; {proved(status)}"

@@ -13,7 +13,6 @@ from pdserve.selftest import checks, leftovers, text
 from pdserve.selftest.cases import CHUNKS, Case
 from pdserve.selftest.checks import SkipError
 from pdserve.selftest.report import Outcome, Report, Result, deployment_name
-from pdserve.supervisor.states import DeploymentState
 
 
 class Trial:
@@ -71,14 +70,13 @@ class Trial:
 
     def _exercise(self, case: Case, deployment: Deployment, census: leftovers.Census) -> None:
         def ask(count: int, length: int = 0) -> str:
+            checks.await_ready(deployment)
             asked = text.prompts(count, length)
             made = asyncio.run(text.generate(deployment.router_url, asked))
             self._samples.setdefault(case.name, []).extend(made)
             return f"{count} x {len(asked[0])} tokens in, {text.TOKENS} out, through the router"
 
         def then_ask(action: Callable[..., str], *args: str) -> str:
-            if (state := deployment.status().state) is not DeploymentState.READY:
-                raise SkipError(f"the deployment is {state}")
             found = action(deployment, *args)
             ask(2)
             return found

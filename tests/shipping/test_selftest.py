@@ -4,14 +4,14 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support import ROOT
+from support import ROOT, serve
 
 from pdserve import PdserveError
 from pdserve.engine import install
 from pdserve.host import host_file
 from pdserve.host.extras import install_command
 from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
-from pdserve.selftest import cases, leftovers
+from pdserve.selftest import cases, checks, leftovers
 from pdserve.selftest.report import Report, Result
 from pdserve.selftest.trial import Trial
 from pdserve.supervisor.plan import Plan
@@ -163,4 +163,15 @@ def test_wrong_text_and_a_switch_that_became_a_restart_are_failures(cli):
         result.check: result.detail for result in report.results if result.outcome == "failed"
     }
     assert failed.keys() == {"text", "role switch"}
-    assert "the switch in place failed" in failed["role switch"]
+    assert "decode-1 is started afresh" in failed["role switch"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_does_not_come_back_fails_its_check_and_the_next(tmp_path):
+    fault = tmp_path / "fault"
+    keys = {"args": ["--sim-fault-file", str(fault)], "health": {"max_restarts": 1}}
+    with serve(tmp_path, **keys) as deployment:
+        fault.write_text("crash")
+        for role in ("decode", "prefill"):
+            with pytest.raises(PdserveError, match="decode-0 is failed"):
+                checks.heal(deployment, role)
