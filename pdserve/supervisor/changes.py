@@ -18,7 +18,7 @@ from pdserve.supervisor import messages as m
 from pdserve.supervisor.fleet import Add, Member, Remove, Step
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.state import Desired, Observed, Transition, Unit
-from pdserve.supervisor.states import State
+from pdserve.supervisor.states import DeploymentState, State
 from pdserve.topology.assignments import Wish
 from pdserve.topology.model import Topology
 
@@ -222,12 +222,13 @@ class Changes:
         return []
 
     def _router_serves(self, wish: Wish) -> bool:
-        """A model that is new to it needs a proof. Under load that takes long, so no other does."""
+        """Under load its proof takes long, so that is awaited only for a new model or an outage."""
         observed, router = self._observed, self._observed.router
         if router.life <= self._desired.replace.get(ROUTER, -1):
             return False
         was, now = ({m.model_name for m in w.topology.models} for w in (self._settled, wish))
-        proved = now <= was or bool(observed.proofs[ROUTER,].ok)
+        in_no_doubt = now <= was and observed.state is DeploymentState.READY
+        proved = in_no_doubt or bool(observed.proofs[ROUTER,].ok)
         hopeless = bool(observed.workers) and all(map(observed.stranded, observed.workers))
         return (router.state is State.READY and proved) or hopeless or router.state is State.FAILED
 

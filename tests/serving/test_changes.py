@@ -7,7 +7,6 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from support import (
     causes,
@@ -225,7 +224,7 @@ def test_drift_is_mended(tmp_path):
         assert "serves the wrong model: tiny from z" in causes(up, "decode-0")
 
         router = worker(up, "router")
-        key = psutil.Process(router.pid).environ()["PDSERVE_ROUTER_KEY"]
+        key = up._runner._running[1].plan.router_key
         headers = {"Authorization": f"Bearer {key}"}
 
         def listed():
