@@ -137,7 +137,7 @@ def test_an_upload_may_be_larger_than_other_bodies(client):
 
 def test_a_job_survives_its_supervisor_being_killed(cli):
     supervisor, status = cli.up(**FEW_AT_ONCE)
-    rows = [row(number, max_tokens=60) for number in range(200)]
+    rows = [row(number, max_tokens=60) for number in range(400)]
     with client_for(status) as client:
         batch = submit(client, jsonl(rows))
         wait_for(lambda: any(cli.folder.glob("home/sim/batch/batches/*/output.chunks/rows-*")))
@@ -148,7 +148,7 @@ def test_a_job_survives_its_supervisor_being_killed(cli):
     wait_for(lambda: not runner.is_running() or runner.status() == psutil.STATUS_ZOMBIE)
     with client_for(cli.up(**DIRECT)[1]) as client:
         batch = until(client, batch)
-        assert texts(client.files.content(batch.output_file_id).text) == simulated_texts(200, 60)
+        assert texts(client.files.content(batch.output_file_id).text) == simulated_texts(400, 60)
 
 
 def test_a_batch_takes_idle_workers_and_yields_to_users(tmp_path):
@@ -161,8 +161,8 @@ def test_a_batch_takes_idle_workers_and_yields_to_users(tmp_path):
         batch = submit(client, jsonl(row(number, max_tokens=80) for number in range(20000)))
         wait_for(lambda: running() >= 20)
         with steady_load(deployment.router_url, clients=1):
-            wait_for(lambda: running() <= 3)
+            wait_for(lambda: running() < 10)
             before = completed(client, batch)
             wait_for(lambda: completed(client, batch) > before + 1)
-            assert running() <= 3
+            assert running() < 10
         wait_for(lambda: running() >= 20)

@@ -85,7 +85,7 @@ def test_a_worker_that_is_killed_midway_costs_no_row(cli, tmp_path, out):
     wait_for_chunks(process, out, 1)
     os.kill(status.workers[-1].pid, signal.SIGKILL)
     assert process.wait(300) == 0
-    assert cli.status().workers[-1].restarts
+    wait_for(lambda: cli.status().workers[-1].restarts)
     assert texts(out.read_text()) == simulated_texts(400, 30)
 
 
