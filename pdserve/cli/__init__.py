@@ -43,7 +43,7 @@ for _verb in (
 ):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
 app.add_typer(bench.app)
-app.add_typer(batch.app)
+app.add_typer(batch.app, name="batch")
 
 
 def _print_version(asked: bool) -> None:

@@ -62,7 +62,7 @@ def engine(*, on_cpu: bool) -> Iterator[Finding]:
     older = (0, 0, 0) < release < _release(tested)  # a build from source may call itself 0.0.0
     evidence = f"SGLang {version or 'of an unknown version'} is installed, and {tested} is tested"
     if release[:2] == (1, 0):
-        evidence += "; 1.0 accepts pdserve's flags, but has not been run"
+        evidence += "; 1.0.1 has had only a trial on the CPU"
     yield finding("engine-version", evidence, severity=None if older else Severity.WARNING)
 
 

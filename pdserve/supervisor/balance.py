@@ -49,19 +49,25 @@ def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> Samp
         at,
         len(prefills),
         len(decodes),
-        statistics.fmean(load.queued for load in prefills),
+        # After a move, the backlog stays with the old workers, and is no reason for another.
+        statistics.median_low(load.queued for load in prefills),
         sum(load.prefill_seconds for load in prefills),
-        statistics.fmean(map(_own_use, decodes)),
+        _decode_use(decodes, sum(load.queued for load in prefills)),
     )
 
 
-def _own_use(decode: Load) -> float:
-    """A decode sets KV aside for requests that still wait for their prefill. So a starved prefill
-    fills the decodes too, and only the share of the requests that are running counts.
+def _decode_use(decodes: Sequence[Load], backlog: int) -> float:
+    """A decode sets room aside for requests that still wait for their prefill. So a starved
+    prefill fills the decodes too, and the share of its `backlog` does not count.
     """
-    held = decode.running + decode.receiving
-    use = 1.0 if decode.queued else max(decode.kv_use, held / (decode.capacity or math.inf))
-    return use * decode.running / held if held else 0.0
+
+    def use(load: Load) -> float:
+        slots = (load.running + load.receiving) / (load.capacity or math.inf)
+        return 1.0 if load.queued else max(load.kv_use, slots)
+
+    running, receiving = sum(d.running for d in decodes), sum(d.receiving for d in decodes)
+    own = running + max(0, receiving - backlog)
+    return statistics.fmean(map(use, decodes)) * own / (running + receiving) if own else 0.0
 
 
 def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shift | None:

@@ -17,7 +17,7 @@ from batch_support import (
     wait_for_chunks,
     write_rows,
 )
-from support import family, wait_until_gone
+from support import family, wait_for, wait_until_gone
 
 from pdserve.host.ports import PortBook
 

@@ -71,3 +71,8 @@ def test_steady_traffic_comes_to_rest_and_never_loses_flow(prefills, prefill_wor
         assert flow(now) >= flow(seen[-1])
         assert now not in seen
         seen.append(now)
+
+
+def test_one_workers_old_backlog_is_not_a_starved_side():
+    idle, behind = (Load(0, 0, running=0, queued=queued, sending=0) for queued in (0, 30))
+    assert sample(0, [behind, idle, idle], [idle]).prefill_queue == 0
