@@ -49,7 +49,8 @@ class ProcessSpec:
 
     def environment(self) -> dict[str, str]:
         env = {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **self.env}
-        return {name: value for name, value in env.items() if name not in self.unset}
+        unset = (*self.unset, "NOTIFY_SOCKET")  # only the service itself may speak to systemd
+        return {name: value for name, value in env.items() if name not in unset}
 
     def secrets(self) -> list[str]:
         """Values to keep out of this process's log, inherited ones included."""
