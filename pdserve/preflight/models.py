@@ -1,7 +1,7 @@
 """Whether each model can be had, and divided as the topology asks."""
 
 import shutil
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from pdserve.diagnosis.catalogue import finding
@@ -25,7 +25,7 @@ def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterato
         if not (shape := (yield from _read(subject, launch, team[0]))):
             continue
         if shape.download_bytes and not launch.model_folder:
-            sizes = downloads.setdefault(_hub_cache(team[0].env), {})
+            sizes = downloads.setdefault(cache.hub_folder(team[0].env), {})
             sizes[launch.topology.model_path] = shape.download_bytes
         if any(worker.flag(*_OVERRIDES) not in (None, "{}") for worker in team):
             yield finding("not-checked", f"{shape.source}'s size: an argument changes its config")
@@ -96,12 +96,6 @@ def _context(shape: Shape, worker: Worker) -> Iterator[Finding]:
     if asked and shape.context and asked > shape.context and not allowed:
         evidence = f"it is {asked:,.0f}, and {shape.source} has {shape.context:,}"
         yield finding("context-too-long", evidence)
-
-
-def _hub_cache(env: Mapping[str, str]) -> Path:
-    home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
-    return Path(given or f"{home}/hub").expanduser()
 
 
 def _disk(folder: Path, sizes: dict[str, int]) -> Iterator[Finding]:

@@ -11,6 +11,12 @@ def _home(env: Mapping[str, str]) -> Path:
     return Path(env.get("HF_HOME") or f"{caches}/huggingface").expanduser()
 
 
+def hub_folder(env: Mapping[str, str]) -> Path:
+    """Where downloads go."""
+    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
+    return Path(given).expanduser() if given else _home(env) / "hub"
+
+
 def is_offline(env: Mapping[str, str]) -> bool:
     value = env.get("HF_HUB_OFFLINE") or env.get("TRANSFORMERS_OFFLINE") or ""
     return value.upper() in ("1", "ON", "YES", "TRUE")
@@ -27,8 +33,7 @@ def token(env: Mapping[str, str]) -> str | None:
 
 def snapshot(repository: str, revision: str | None, env: Mapping[str, str]) -> Path | None:
     """The cached folder of a branch, tag or commit."""
-    root = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or _home(env) / "hub"
-    folder = Path(root).expanduser() / f"models--{repository.replace('/', '--')}"
+    folder = hub_folder(env) / f"models--{repository.replace('/', '--')}"
     commit = revision or "main"
     with contextlib.suppress(OSError, ValueError):
         if not re.fullmatch(r"[0-9a-f]{40}", commit):
