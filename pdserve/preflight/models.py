@@ -12,6 +12,7 @@ from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role, size
 from pdserve.sizing import cache, errors, fit, source
 from pdserve.sizing.shape import Shape
+from pdserve.topology import reserved
 
 # A cached model costs no request. Any other is about to be downloaded, which is worth a wait.
 _HUB_TIMEOUT = 5
@@ -70,7 +71,7 @@ def _read(
 
 
 def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
-    ep: int | None = int(worker.number("--ep-size", "--expert-parallel-size") or 1) or 1
+    ep: int | None = int(worker.number(*reserved.EP_FLAGS) or 1) or 1
     if "--ep-size" in worker.process.unresolved:
         ep = None  # it will be chosen to suit the model
     if worker.flag("--moe-a2a-backend") not in (None, "none"):

@@ -35,15 +35,7 @@ class Worker:
         return reserved.value_of(self.process.argv, *names)
 
     def number(self, *names: str) -> float | None:
-        """SGLang reads `32k` as 32,000 and `32Ki` as 32,768."""
-        text = self.flag(*names) or ""
-        units = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20, "": 1}
-        unit = next(unit for unit in units if text.endswith(unit))
-        try:
-            value = float(text.removesuffix(unit)) * units[unit]
-        except ValueError:
-            return None
-        return value if 0 < value < 1e15 else None
+        return reserved.number_of(self.process.argv, *names)
 
     def is_on(self, variable: str, default: str = "0") -> bool:
         return self.env.get(variable, default).lower() in ("1", "true", "yes", "y")

@@ -63,6 +63,8 @@ NOT_RDMA_VARIABLES = (
 )
 RDMA_VARIABLES = {"MC_FORCE_HCA": "1", "MOONCAKE_PROTOCOL": "rdma", "MC_LOG_LEVEL": "INFO"}
 
+_UNITS = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20, "": 1}
+
 
 def _spells(word: str, flag: str) -> bool:
     """argparse takes `--flag=value` and any prefix. One that is ambiguous fails there anyway."""
@@ -88,6 +90,17 @@ def value_of(args: Sequence[str], *flags: str) -> str | None:
         if any(_spells(word, flag) for flag in flags):
             found = word.partition("=")[2] or ("" if following.startswith("--") else following)
     return found
+
+
+def number_of(args: Sequence[str], *flags: str) -> float | None:
+    """None unless it is positive. SGLang reads `32k` as 32,000 and `32Ki` as 32,768."""
+    text = value_of(args, *flags) or ""
+    unit = next(unit for unit in _UNITS if text.endswith(unit))
+    try:
+        value = float(text.removesuffix(unit)) * _UNITS[unit]
+    except ValueError:
+        return None
+    return value if 0 < value < 1e15 else None
 
 
 def uses_dp_attention(args: Sequence[str]) -> bool:

@@ -1,7 +1,6 @@
 """How the parts of one model must fit together. `host_rules` has those that span the host."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -136,15 +135,14 @@ def kv_settings(args: Sequence[str]) -> dict[str, str | None]:
     return {
         "page size (--page-size)": reserved.value_of(args, "--page-size"),
         "KV dtype (--kv-cache-dtype, else --dtype)": aliases.get(dtype or "auto", dtype),
-        "context length (--context-length)": _count(reserved.value_of(args, "--context-length")),
+        "context length (--context-length)": _context(args),
     }
 
 
-def _count(value: str | None) -> str | None:
-    """SGLang reads `32k` as 32,000 and `32Ki` as 32,768."""
-    units = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
-    match = re.fullmatch(r"(\d{1,9})(k|M|Ki|Mi)", value or "")
-    return str(int(match[1]) * units[match[2]]) if match else value
+def _context(args: Sequence[str]) -> str | None:
+    """What is no number stays as it was written."""
+    tokens = reserved.number_of(args, "--context-length")
+    return f"{tokens:.15g}" if tokens else reserved.value_of(args, "--context-length")
 
 
 def _agreement(file: ModelSection) -> Iterator[Violation]:
