@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdserve.engine import devices, numa, sharing, switching, transport
+from pdserve.engine import cpu, devices, numa, sharing, switching, transport
 from pdserve.engine.install import Backend
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
@@ -26,15 +26,6 @@ _MOONCAKE_ENV = {
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
     "MC_TCP_ADMISSION_TIMEOUT_MS": "30000",
     "SGLANG_ENABLE_FAILED_SESSION_PROBE": "1",  # or a peer stays blacklisted (sglang#13054)
-}
-_CPU_FLAGS = {
-    "--attention-backend": ["torch_native"],
-    "--max-total-tokens": ["8192"],
-    "--disable-overlap-schedule": [],
-    "--sleep-on-idle": [],
-    # A CPU is slow: keep each step short and reported, so that work is not taken for a hang.
-    "--chunked-prefill-size": ["512"],
-    "--load-snapshot-publish-interval": ["1"],
 }
 
 
@@ -198,7 +189,7 @@ def _default_flags(topology: SingleNodeTopology, *, decodes: bool) -> dict[str, 
         "--enable-metrics": [],
     }
     if topology.device == "cpu" and topology.engine == "sglang":
-        flags |= _CPU_FLAGS
+        flags |= cpu.FLAGS
         if decodes:
             flags["--disaggregation-decode-retraction-backup"] = ["cpu_tensor"]
     return flags
@@ -220,11 +211,8 @@ def _default_env(launch: Launch, setting: Setting) -> dict[str, str]:
         env["SGLANG_PLATFORM"] = "pdserve_cpu"
         env["CUDA_VISIBLE_DEVICES"] = ""  # on a GPU host, nothing may start CUDA before a fork
         polite["OMP_NUM_THREADS"] = str(setting.threads)
-        # SGLang refuses more ranks than NUMA nodes unless each is given its cores.
-        widest = max(worker.tp_size for worker in topology.workers)
-        if widest > 1:
-            shares = (setting.cpus[rank % len(setting.cpus) :: widest] for rank in range(widest))
-            polite["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, s)) for s in shares)
+        if (widest := max(worker.tp_size for worker in topology.workers)) > 1:
+            polite["SGLANG_CPU_OMP_THREADS_BIND"] = cpu.core_binding(setting.cpus, widest)
     else:
         if "CUDA_VISIBLE_DEVICES" not in setting.inherited:
             polite["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that GPU ids are those of nvidia-smi

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from pdserve.engine import cpu
 from pdserve.planner import candidates, kernels, machine, roofline
 from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import Estimate, Option, Workers
@@ -14,7 +15,6 @@ from pdserve.planner.service import Service
 from pdserve.sizing import fit
 
 _NEAREST_MEASUREMENTS = 7
-_CPU_CHUNK = 512
 
 
 def estimate(
@@ -81,7 +81,7 @@ def _service(
         input_len=demand.input_len,
         output_len=demand.output_len,
         max_batch=min(room, last.fit.max_requests or math.inf, graphed),
-        chunk=_CPU_CHUNK if pool.on_cpu else fit.prefill_chunk(pool.card.memory_bytes),
+        chunk=cpu.PREFILL_CHUNK if pool.on_cpu else fit.prefill_chunk(pool.card.memory_bytes),
         transfer_ms=(option.transfer and option.transfer.ms) or 0,
         prefill_scale=prefill,
         decode_scale=decode,

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from pdserve.engine import cpu
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
@@ -10,7 +11,6 @@ from pdserve.planner.options import Misfit
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
 
-CPU_KV_TOKENS = 8192  # what `up` gives a worker on the CPU, unless its file says otherwise
 TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _CPU_SHARE = 0.75  # the rest is for SGLang's processes, activations and the host itself
 _SHORTEST_CONTEXT = 512
@@ -28,7 +28,7 @@ def room(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Fit:
     )
     if found.kv_tokens is None:
         return found
-    if pool.on_cpu and found.kv_tokens > (given := max(CPU_KV_TOKENS, demand.context)):
+    if pool.on_cpu and found.kv_tokens > (given := max(cpu.KV_TOKENS, demand.context)):
         each = pool_bytes_per_token(shape, tp, value_bytes(None, demand.kv_dtype)) or 0
         return dataclasses.replace(found, kv_tokens=given, kv_bytes_per_card=int(given * each))
     return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)

@@ -9,11 +9,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from pdserve.engine import cpu
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
 from pdserve.planner import machine, sentences, units
 from pdserve.planner.options import Option
-from pdserve.planner.room import CPU_KV_TOKENS
 from pdserve.sizing import gguf_files
 from pdserve.sizing.support import support
 
@@ -81,7 +81,7 @@ def keys(option: Option) -> dict[str, Any]:
         found[str(each.role)] = {"count": each.count, "tp": each.tp, "ep": each.ep, **cards}
     arguments = {
         "--context-length": shape.context and demand.context,
-        "--max-total-tokens": pool.on_cpu and demand.context > CPU_KV_TOKENS and demand.context,
+        "--max-total-tokens": pool.on_cpu and demand.context > cpu.KV_TOKENS and demand.context,
         "--kv-cache-dtype": demand.kv_dtype,
         "--quantization": demand.quantization,
     }
