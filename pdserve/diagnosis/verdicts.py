@@ -11,19 +11,10 @@ from pdserve.diagnosis.lines import Line
 UNKNOWN = "unknown-error"
 TRACEBACK = "Traceback (most recent call last)"
 # Every line that `_FATAL` or `_ERROR` matches has one of these, digits aside.
-MARKS: tuple[str, ...] = (
-    TRACEBACK,
-    "rror",
-    "ERROR",
-    "FATAL",
-    "CRITICAL",
-    "xception",
-    "panicked at",
-    "E :.",
-    "F :.",
+MARKS = (
+    *(TRACEBACK, "rror", "ERROR", "FATAL", "CRITICAL", "xception", "panicked at", "E :.", "F :."),
+    *("terminate called", "Killed", "core dumped"),
 )
-MARKS += ("terminate called", "Killed", "core dumped")
-
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]{0,200}(: .*|:)?")
 _NAMED = r"[\w.]{0,200}(Error|Exception)"
 _FATAL = re.compile(

@@ -9,7 +9,7 @@ from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.options import Layout, Option, Transfer, Workers
-from pdserve.sizing.fit import auto_ep, tp_problem, value_bytes
+from pdserve.sizing.fit import auto_ep, tp_problem
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
 
@@ -69,8 +69,9 @@ def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
 def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
-    each = value_bytes(None, demand.kv_dtype) or 2
-    received = shape.kv_bytes(value_bytes=each, tp=sink.tp, tokens=demand.input_len)
+    received = shape.kv_bytes(
+        value_bytes=demand.kv_value_bytes, tp=sink.tp, tokens=demand.input_len
+    )
     if received is None:
         return Transfer(None, path.name, None)
     size = received * sink.tp + (shape.state_bytes or 0)

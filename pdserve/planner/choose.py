@@ -49,7 +49,7 @@ def why_not(plan: Plan) -> list[str]:
         return [f"SGLang cannot serve it: {plan.support.reason}."]
     if not plan.pools:
         return [*plan.notes, "This host has no free GPU. `--device cpu` serves on the CPU."]
-    several = len(plan.model.variants) > 1
+    several = plan.model.has_choices
     lines = [sentences.misfit(misfit, quantised=several) for misfit in nearest(plan.misfits)[:3]]
     for option in plan.options[:1]:
         if why := topology_file.obstacle(option):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pdserve.errors import UsageError
+from pdserve.sizing.fit import value_bytes
 from pdserve.sizing.shape import Shape
 
 DEFAULT_CONTEXT, DEFAULT_GGUF_CONTEXT = 8192, 16384
@@ -24,6 +25,14 @@ class Demand:
     kv_dtype: str | None = None  # as SGLang's flags take them
     quantization: str | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def kv_value_bytes(self) -> int:
+        return value_bytes(None, self.kv_dtype) or 2
+
+    def narrow_type(self, shape: Shape) -> str | None:
+        """Of the weights or the KV cache, if either has fewer than 16 bits."""
+        return shape.quantization or self.quantization or self.kv_dtype
 
 
 @dataclass(frozen=True, kw_only=True)

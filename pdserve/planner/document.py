@@ -5,7 +5,6 @@ from typing import Any
 from pdserve.planner import topology_file
 from pdserve.planner.options import Option, Workers
 from pdserve.planner.plan import Plan
-from pdserve.sizing.fit import value_bytes
 
 _AS_IN_THE_SHAPE = """source revision architecture params active_params weight_bytes download_bytes
     counted_from dtype quantization layers heads kv_heads mla sliding_window state_layers experts
@@ -16,7 +15,7 @@ def document(plan: Plan) -> dict[str, Any]:
     shape, demand = plan.shape, plan.demand
     model = {name: getattr(shape, name) for name in _AS_IN_THE_SHAPE.split()}
     model |= {
-        "kv_bytes_per_token": shape.kv_bytes(value_bytes=value_bytes(None, demand.kv_dtype) or 2),
+        "kv_bytes_per_token": shape.kv_bytes(value_bytes=demand.kv_value_bytes),
         "state_bytes_per_request": shape.state_bytes,
         "servable": plan.support.servable,
         "reason": plan.support.reason,

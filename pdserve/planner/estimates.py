@@ -99,7 +99,7 @@ def _costs(option: Option, workers: Workers, tables: kernels.Kernels | None) -> 
         tp=workers.tp,
         weight_bytes=fit.loaded_bytes(shape, quantization=demand.quantization) or 0,
         quantization=shape.quantization or demand.quantization,
-        kv_value_bytes=fit.value_bytes(None, demand.kv_dtype) or 2,
+        kv_value_bytes=demand.kv_value_bytes,
         link=workers.path.speed or 0,
         nvlink=workers.path.is_nvlink,
         constants=roofline.ON_A_CPU if pool.on_cpu else roofline.FITTED,

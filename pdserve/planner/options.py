@@ -90,17 +90,15 @@ class Option:
 
     @property
     def kind(self) -> Kind:
-        if self.pool.on_cpu or self.hosts > 1:
-            return "cpu" if self.pool.on_cpu else "several hosts"
+        if self.pool.on_cpu:
+            return "cpu"
+        if self.hosts > 1:
+            return "several hosts"
         if len(self.workers) > 1:
             return "split"
-        return (
-            "replicas"
-            if self.workers[0].count > 1
-            else "several cards"
-            if self.gpus > 1
-            else "one card"
-        )
+        if self.workers[0].count > 1:
+            return "replicas"
+        return "several cards" if self.gpus > 1 else "one card"
 
     @property
     def name(self) -> str:

@@ -42,13 +42,13 @@ def make_plan(
     options: list[Option] = []
     misfits: list[Misfit] = []
     notes: list[str | None] = []
-    several = len(model.variants) > 1
+    several = model.has_choices
     for shape in model.variants:
         if not (shape.generates and shape.weight_bytes):
             continue
         demand, found = wish.settle(shape), []
         # The CPU has no kernels for narrow numbers. It is listed then only if it is all there is.
-        narrow = shape.quantization or demand.quantization or demand.kv_dtype
+        narrow = demand.narrow_type(shape)
         usable = [pool for pool in pools if not (pool.on_cpu and narrow and len(pools) > 1)]
         groups = [list(candidates.on_one_host(shape, pool, demand)) for pool in usable]
         on_cards = any(group and not group[0].pool.on_cpu for group in groups)
@@ -69,9 +69,8 @@ def make_plan(
                 misfits += [
                     room.misfit(shape, pool, tp, demand) for tp in failed[-1 if several else 0 :]
                 ]
-    if (
-        several
-    ):  # a smaller quantisation is always faster, so speed would only ever choose the worst
+    # A smaller quantisation is always faster, so speed would only ever choose the worst.
+    if several:
         options.sort(key=lambda option: (*_rank(option)[:2], -(option.shape.weight_bytes or 0)))
     shape = options[0].shape if options else model.variants[0]
     demand = wish.settle(shape)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pdserve.planner import sentences, topology_file, units
 from pdserve.planner.options import Option, nearest
 from pdserve.planner.plan import Plan
-from pdserve.sizing.fit import value_bytes
 
 _WIDTH = 100
 _BEST = 4  # shown besides the best of each kind
@@ -24,7 +23,7 @@ def report(plan: Plan, *, everything: bool = False) -> str:
     elif plan.misfits:
         sections.append(["Nothing fits."])
     if plan.misfits:
-        several = len(plan.model.variants) > 1
+        several = plan.model.has_choices
         misfits = (sentences.misfit(each, quantised=several) for each in nearest(plan.misfits))
         sections.append(["Does not fit", *_wrapped(misfits, "  ")])
     if plan.notes:
@@ -56,7 +55,7 @@ def _known(value: int | None, shown: Callable[[int], str] = "{:,}".format) -> st
 
 def _model(plan: Plan) -> Iterator[str]:
     shape, variants = plan.shape, plan.model.variants
-    several = len(variants) > 1
+    several = plan.model.has_choices
     yield shape.source.removesuffix(f"/{shape.gguf_files[0]}") if several else shape.source
     verdict = {True: "yes", False: "NO", None: "perhaps"}[plan.support.servable]
     params = _known(shape.params, units.amount)
@@ -94,7 +93,7 @@ def _model(plan: Plan) -> Iterator[str]:
 
 def _cache(plan: Plan) -> str:
     shape = plan.shape
-    each = shape.kv_bytes(value_bytes=value_bytes(None, plan.demand.kv_dtype) or 2)
+    each = shape.kv_bytes(value_bytes=plan.demand.kv_value_bytes)
     if each is None:
         return "unknown"
     heads = f"{shape.heads} heads share {shape.kv_heads} KV head{'s' * (shape.kv_heads != 1)}"
@@ -110,7 +109,7 @@ def _cache(plan: Plan) -> str:
 
 
 def _table(plan: Plan, everything: bool) -> list[str]:
-    several = len(plan.model.variants) > 1
+    several = plan.model.has_choices
     mixed = sum(not pool.on_cpu for pool in plan.pools) > 1
     firsts = {(each.kind, each.pool.card.name): each for each in reversed(plan.options)}.values()
     rows = [
@@ -162,7 +161,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _verdict(plan: Plan) -> Iterator[str]:
     best = plan.options[0]
-    if len(plan.model.variants) > 1:
+    if plan.model.has_choices:
         yield "Each quantisation has its best layout, and the largest that runs well comes first."
     else:
         yield from _on_splitting(plan.options)

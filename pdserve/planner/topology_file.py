@@ -36,7 +36,7 @@ def obstacle(option: Option) -> str | None:
             "Run batches across them with "
             f"`pdserve batch run --ray ADDRESS --nodes-per-replica {option.hosts}`."
         )
-    narrow = shape.quantization or option.demand.quantization or option.demand.kv_dtype
+    narrow = option.demand.narrow_type(shape)
     if option.pool.on_cpu and narrow:
         kind = "GGUF" if shape.gguf_files else narrow
         return (

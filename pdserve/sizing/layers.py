@@ -53,11 +53,8 @@ def kinds(config: Config) -> list[Kind] | None:
     if not window:
         return ["full" for _ in layers]
     pattern = config.get("sliding_window_pattern", _WINDOW_PERIODS.get(config.family))
-    if (
-        period := len(pattern)
-        if isinstance(pattern, str)
-        else config.checked("pattern", pattern or 0)
-    ):
+    period = len(pattern) if isinstance(pattern, str) else config.checked("pattern", pattern or 0)
+    if period:
         return ["window" if (layer + 1) % period else "full" for layer in layers]
     first = config.size("max_window_layers")
     return ["window" if layer >= first else "full" for layer in layers]

@@ -33,6 +33,10 @@ class Model:
     variants: tuple[Shape, ...]  # one, or each GGUF quantisation from the smallest up
     projectors: Mapping[str, int | None]  # bytes by file
 
+    @property
+    def has_choices(self) -> bool:
+        return len(self.variants) > 1
+
 
 def read_shape(
     model: str,
