@@ -56,13 +56,13 @@ def run(
         raise UsageError(f"{message}\n  See `pdserve doctor --help`.")
 
     file = paths[0] if paths and not logs else None
-    request = work.Request(file, host_file, tuple(waive or ()), device, engine)
+    inquiry = work.Inquiry(file, host_file, tuple(waive or ()), device, engine)
     if bundle:
         from pdserve.cli import doctor_bundle
 
-        report = doctor_bundle.pack(request, paths if logs else [], name, output)
+        report = doctor_bundle.pack(inquiry, paths if logs else [], name, output)
     else:
-        report = work.explain(paths, name) if logs else work.examine(request)
+        report = work.explain(paths, name) if logs else work.examine(inquiry)
     for note in report.notes:
         print(f"warning: {note}", file=sys.stderr)
     if as_json:

@@ -26,7 +26,7 @@ _STATE = ("status.json", "events.jsonl", "assignments.json")
 
 
 def pack(
-    request: work.Request, logs: Sequence[Path], name: str | None, output: Path | None
+    inquiry: work.Inquiry, logs: Sequence[Path], name: str | None, output: Path | None
 ) -> work.Report:
     """With `logs`, those take the place of a deployment's."""
     if sources.STDIN in logs:
@@ -44,15 +44,15 @@ def pack(
 
     texts = {"versions.json": json.dumps(_versions(), indent=2)}
     try:
-        report = work.examine(request)
+        report = work.examine(inquiry)
     except PdserveError as error:  # a file that is refused may be the very bug
-        if not (request.file and request.file.is_file()):
+        if not (inquiry.file and inquiry.file.is_file()):
             raise
         texts["refusal.txt"] = f"{error}\n"
-        report = work.examine(dataclasses.replace(request, file=None))
-    if request.file:
-        files["topology.yaml"] = request.file
-    secrets = _secrets(request, store)
+        report = work.examine(dataclasses.replace(inquiry, file=None))
+    if inquiry.file:
+        files["topology.yaml"] = inquiry.file
+    secrets = _secrets(inquiry, store)
     findings = [
         dataclasses.replace(each, evidence=redact(each.evidence, secrets))
         for each in (*scan.diagnose(paths), *report.findings)
@@ -85,12 +85,12 @@ def _versions() -> dict[str, object]:
     }
 
 
-def _secrets(request: work.Request, store: Store | None) -> set[str]:
+def _secrets(inquiry: work.Inquiry, store: Store | None) -> set[str]:
     specs = [ProcessSpec("", "", ())]  # what is inherited
     keys = [cache.token(os.environ) or ""]
-    if request.file:
+    if inquiry.file:
         with contextlib.suppress(PdserveError):
-            topology = work.load(request)
+            topology = work.load(inquiry)
             keys.append(os.environ.get(topology.api_key_variable or "", ""))
             for model in topology.models:
                 for role in {worker.role for worker in model.workers}:

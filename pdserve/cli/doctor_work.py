@@ -20,7 +20,7 @@ from pdserve.topology.model import Role, Topology
 
 
 @dataclass(frozen=True)
-class Request:
+class Inquiry:
     file: Path | None
     host_file: Path | None
     waive: tuple[str, ...]
@@ -56,29 +56,29 @@ def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' * (number != 1)}"
 
 
-def examine(request: Request) -> Report:
-    waive = catalogue.known_codes(request.waive)
+def examine(inquiry: Inquiry) -> Report:
+    waive = catalogue.known_codes(inquiry.waive)
     refusal = None
-    if request.file:
-        subject, warnings, refusal = _subject(load(request), request.host_file)
+    if inquiry.file:
+        subject, warnings, refusal = _subject(load(inquiry), inquiry.host_file)
     else:
-        inventory = host_file.read(request.host_file) if request.host_file else discovery.discover()
-        subject, warnings = Subject(inventory=inventory, local=not request.host_file), []
+        inventory = host_file.read(inquiry.host_file) if inquiry.host_file else discovery.discover()
+        subject, warnings = Subject(inventory=inventory, local=not inquiry.host_file), []
     findings = preflight.check(dataclasses.replace(subject, waive=waive | set(subject.waive)))
     if refusal:
         findings.insert(0, catalogue.finding("router-key", refusal.partition("\n")[0]))
-    about = str(request.file or request.host_file or "This host")
+    about = str(inquiry.file or inquiry.host_file or "This host")
     return Report(findings, subject.inventory, about, notes=warnings)
 
 
-def load(request: Request) -> Topology:
+def load(inquiry: Inquiry) -> Topology:
     from pdserve.cli import loading
 
-    assert request.file
-    if request.file.suffix in (".log", ".gz", ".out", ".err") or request.file.is_dir():
-        raise UsageError(f"{request.file} is not a topology file\n  To read logs, add --logs.")
-    given = loading.Overrides(request.device, request.engine, host=request.host_file)
-    return loading.read(request.file, given)
+    assert inquiry.file
+    if inquiry.file.suffix in (".log", ".gz", ".out", ".err") or inquiry.file.is_dir():
+        raise UsageError(f"{inquiry.file} is not a topology file\n  To read logs, add --logs.")
+    given = loading.Overrides(inquiry.device, inquiry.engine, host=inquiry.host_file)
+    return loading.read(inquiry.file, given)
 
 
 def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], str | None]:

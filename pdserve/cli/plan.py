@@ -70,7 +70,7 @@ def run(
 
     if option is not None and not write:
         raise UsageError("--option chooses what --write writes\n  Add --write topology.yaml.")
-    wish = demand.Wish(
+    asked = demand.Asked(
         context=_count("--context", context),
         input_len=_count("--input-len", input_len),
         output_len=_count("--output-len", output_len),
@@ -78,12 +78,12 @@ def run(
         kv_dtype=demand.kv_dtype(kv_dtype),
         quantization=demand.quantization(quantization),
     )
-    wish = wish.with_trace(trace) if trace else wish
+    asked = asked.with_trace(trace) if trace else asked
     inventory = _inventory(gpus, host_file)
     plan = make_plan(
         read_model(model, revision=revision, timeout=60),
         inventory,
-        wish,
+        asked,
         measured=() if gpus or host_file else measurements.recorded(),
         use_kernels=not roofline and kernels.is_installed(),
     )

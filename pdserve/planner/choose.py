@@ -5,7 +5,7 @@ from typing import Any
 from pdserve.errors import UsageError
 from pdserve.host.inventory import Inventory
 from pdserve.planner import kernels, machine, measurements, sentences, topology_file
-from pdserve.planner.demand import Wish
+from pdserve.planner.demand import Asked
 from pdserve.planner.options import nearest
 from pdserve.planner.plan import Plan, make_plan
 from pdserve.sizing.source import read_model
@@ -29,7 +29,7 @@ def topology_for(
     plan = make_plan(
         read_model(model),
         inventory,
-        Wish(),
+        Asked(),
         pools=pools,
         measured=measurements.recorded(),
         use_kernels=kernels.is_installed(),

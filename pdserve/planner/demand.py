@@ -36,7 +36,7 @@ class Demand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class Asked:
     """As the user gave it. None takes the default."""
 
     context: int | None = None
@@ -47,7 +47,7 @@ class Wish:
     kv_dtype: str | None = None
     quantization: str | None = None
 
-    def with_trace(self, path: Path) -> "Wish":
+    def with_trace(self, path: Path) -> "Asked":
         """Mean lengths, as they decide the work that a request is."""
         from pdserve import traces
 

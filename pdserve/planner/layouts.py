@@ -5,12 +5,10 @@ from collections.abc import Mapping
 
 from pdserve.host.inventory import Inventory
 from pdserve.planner import kernels, machine, measurements
-from pdserve.planner.demand import Wish
+from pdserve.planner.demand import Asked
 from pdserve.planner.options import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.sizing.source import Model, read_shape
-
-__all__ = ["Layout", "best_layouts"]
 
 
 def best_layouts(
@@ -39,7 +37,7 @@ def best_layouts(
     plan = make_plan(
         Model((shape,), {}),
         inventory,
-        Wish(input_len=input_len, output_len=output_len, slo=slo),
+        Asked(input_len=input_len, output_len=output_len, slo=slo),
         pools=pools,
         measured=measurements.recorded(),
         use_kernels=kernels.is_installed(),

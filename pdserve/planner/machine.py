@@ -22,7 +22,7 @@ _BEST_FIRST = list(Link)
 
 
 @dataclass(frozen=True)
-class Path:
+class Interconnect:
     name: str
     speed: float | None  # GB/s in one direction, for one card
 
@@ -51,19 +51,19 @@ class Pool:
     def _gpus(self) -> dict[int, Gpu]:
         return {gpu.id: gpu for gpu in self.inventory.gpus}
 
-    def path(self, pairs: Iterable[tuple[int, int]]) -> Path:
+    def path(self, pairs: Iterable[tuple[int, int]]) -> Interconnect:
         """The slowest between any of these pairs of cards."""
         if self.on_cpu:
-            return Path("loopback TCP", 1)
+            return Interconnect("loopback TCP", 1)
         speeds = self.card.speeds
         pcie = speeds.pcie if speeds else None
         links = {self._gpus[a].links.get(b, Link.UNKNOWN) for a, b in pairs}
         worst = max(links, key=_BEST_FIRST.index, default=Link.NVLINK)
         if worst is Link.NVLINK:
-            return Path("NVLink", (speeds.nvlink if speeds else None) or pcie)
+            return Interconnect("NVLink", (speeds.nvlink if speeds else None) or pcie)
         if worst is Link.SYS:
-            return Path("PCIe across sockets", pcie and pcie / 2)
-        return Path("PCIe", pcie)
+            return Interconnect("PCIe across sockets", pcie and pcie / 2)
+        return Interconnect("PCIe", pcie)
 
     def groups(self, tp: int) -> list[tuple[int, ...]]:
         """The cards divided into workers of `tp`, the best joined first."""
@@ -78,14 +78,14 @@ class Pool:
             )
         return self._groups[tp]
 
-    def path_within(self, ids: Iterable[int]) -> Path:
+    def path_within(self, ids: Iterable[int]) -> Interconnect:
         return self.path(itertools.combinations(ids, 2))
 
-    def network(self) -> Path:
+    def network(self) -> Interconnect:
         """To a like host, for each card. Without RDMA, 25 Gbit/s Ethernet is assumed."""
         ports = (port for device in self.inventory.rdma for port in device.ports)
         gbits = sum(port.rate_gbps or 0 for port in ports if port.state == "ACTIVE")
-        return Path("RDMA" if gbits else "Ethernet", (gbits or 25) / 8 / len(self.ids))
+        return Interconnect("RDMA" if gbits else "Ethernet", (gbits or 25) / 8 / len(self.ids))
 
 
 def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[Pool]:

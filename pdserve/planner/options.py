@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.planner.demand import Demand
-from pdserve.planner.machine import Path, Pool
+from pdserve.planner.machine import Interconnect, Pool
 from pdserve.sizing.fit import Fit
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
@@ -42,7 +42,7 @@ class Workers:
     ep: int
     fit: Fit
     gpu_ids: tuple[int, ...]  # worker by worker
-    path: Path  # the slowest within any one of them
+    path: Interconnect  # the slowest within any one of them
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pdserve.host.inventory import Inventory
 from pdserve.planner import candidates, estimates, machine, roofline, room
-from pdserve.planner.demand import Demand, Wish
+from pdserve.planner.demand import Asked, Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import Misfit, Option
@@ -30,7 +30,7 @@ class Plan:
 def make_plan(
     model: Model,
     inventory: Inventory,
-    wish: Wish,
+    asked: Asked,
     *,
     pools: Sequence[Pool] | None = None,
     measured: Sequence[Measurement] = (),
@@ -46,7 +46,7 @@ def make_plan(
     for shape in model.variants:
         if not (shape.generates and shape.weight_bytes):
             continue
-        demand, found = wish.settle(shape), []
+        demand, found = asked.settle(shape), []
         # The CPU has no kernels for narrow numbers. It is listed then only if it is all there is.
         narrow = demand.narrow_type(shape)
         usable = [pool for pool in pools if not (pool.on_cpu and narrow and len(pools) > 1)]
@@ -73,7 +73,7 @@ def make_plan(
     if several:
         options.sort(key=lambda option: (*_rank(option)[:2], -(option.shape.weight_bytes or 0)))
     shape = options[0].shape if options else model.variants[0]
-    demand = wish.settle(shape)
+    demand = asked.settle(shape)
     notes = [*shape.notes, *demand.notes, *_unknowns(shape, inventory, pools), *notes]
     return Plan(
         model=model,

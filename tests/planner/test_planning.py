@@ -19,10 +19,11 @@ from pdserve.host import host_file
 from pdserve.host.inventory import Inventory
 from pdserve.planner import cards, measurements, slo, topology_file
 from pdserve.planner.choose import topology_for
-from pdserve.planner.demand import Wish
+from pdserve.planner.demand import Asked
 from pdserve.planner.document import document
-from pdserve.planner.layouts import Layout, best_layouts
+from pdserve.planner.layouts import best_layouts
 from pdserve.planner.machine import imagined
+from pdserve.planner.options import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.planner.report import report
 from pdserve.sizing.source import Model, read_model
@@ -33,12 +34,12 @@ CPU = Inventory(cpus=8, memory_bytes=64 << 30)
 TIGHT = {"input_len": 4096, "output_len": 512, "slo": {"ttft": 2000, "tpot": 25}}
 
 
-def plan(name, host="8xH100", *, measured=(), use_kernels=False, **wish):
+def plan(name, host="8xH100", *, measured=(), use_kernels=False, **asked):
     shape = shape_of(name) if isinstance(name, str) else name
     shape = dataclasses.replace(shape, source="org/model", configs={"config.json": {}})
     inventory = imagined(host) if isinstance(host, str) else host
     return make_plan(
-        Model((shape,), {}), inventory, Wish(**wish), measured=measured, use_kernels=use_kernels
+        Model((shape,), {}), inventory, Asked(**asked), measured=measured, use_kernels=use_kernels
     )
 
 
@@ -149,13 +150,13 @@ def test_each_remedy_works():
     (misfit,) = plan("Qwen3-32B", "1xH100", context=32768).misfits
     shorter, *others = misfit.remedies
     assert others == ["--kv-dtype fp8", "--quantization fp8", "2 cards"]
-    for host, wish in (
+    for host, asked in (
         ("1xH100", {"context": int(shorter.split()[1])}),
         ("1xH100", {"context": 32768, "kv_dtype": "fp8_e4m3"}),
         ("1xH100", {"context": 32768, "quantization": "fp8"}),
         ("2xH100", {"context": 32768}),
     ):
-        assert plan("Qwen3-32B", host, **wish).options[0].hosts == 1
+        assert plan("Qwen3-32B", host, **asked).options[0].hosts == 1
 
 
 def test_a_model_too_large_for_one_host(tmp_path):
@@ -191,7 +192,7 @@ def test_context_and_lengths(tmp_path):
         plan("Qwen3-32B", context=2048, input_len=4000)
     trace = tmp_path / "trace.csv"
     trace.write_text("ContextTokens,GeneratedTokens\n100,10\n11900,30\n")
-    demand = Wish().with_trace(trace).settle(shape_of("Qwen3-32B"))
+    demand = Asked().with_trace(trace).settle(shape_of("Qwen3-32B"))
     assert (demand.input_len, demand.output_len, demand.context) == (6000, 20, 12288)
 
 
@@ -200,7 +201,7 @@ def test_each_gguf_quantisation_gets_its_best_option(tmp_path):
     files = {"m-F16.gguf": llama_gguf(F16)[0], "m-Q4_K_M.gguf": llama_gguf(Q4_K)[0]}
     files |= {"m-Q8_0-00001-of-00002.gguf": first, "m-Q8_0-00002-of-00002.gguf": second}
     model = read_model(save(tmp_path, files | {"mmproj-F16.gguf": File(b"", 9)}))
-    found = make_plan(model, imagined("1xT4"), Wish())
+    found = make_plan(model, imagined("1xT4"), Asked())
     assert [(each.shape.quantization, each.hosts) for each in found.options] == [
         ("Q8_0", 1), ("Q4_K_M", 1), ("F16", 2)
     ]  # fmt: skip
