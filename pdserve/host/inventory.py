@@ -24,6 +24,9 @@ class Holder:
     name: str | None = None
     memory_bytes: int | None = None
 
+    def __str__(self) -> str:
+        return f"pid {self.pid}" + (f" ({self.name})" if self.name else "")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:

@@ -48,8 +48,7 @@ def merits(host: Host, group: Group, peers: Mapping[Group, str]) -> Iterator[str
 def faults(host: Host, group: Group) -> Iterator[str]:
     for gpu in map(host.gpus.__getitem__, group):
         if gpu.id in host.busy:
-            pids = [f"pid {h.pid}" + (f" ({h.name})" if h.name else "") for h in gpu.holders[:3]]
-            by = ", ".join(pids) or "another process"
+            by = ", ".join(map(str, gpu.holders[:3])) or "another process"
             yield f"GPU {gpu.id} is busy: {gpu.used_bytes / 2**30:.1f} GiB is held by {by}"
         if gpu.mig and len(group) > 1:
             yield f"GPU {gpu.id} is a MIG instance, which cannot join a TP group"

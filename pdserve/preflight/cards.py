@@ -58,8 +58,7 @@ def shared_memory(inventory: Inventory) -> Iterator[Finding]:
 
 
 def in_use(gpu: Gpu) -> str:
-    holders = ", ".join(f"pid {h.pid}" + (f" ({h.name})" if h.name else "") for h in gpu.holders)
-    by = holders or "a process outside this container or account"
+    by = ", ".join(map(str, gpu.holders)) or "a process outside this container or account"
     return f"GPU {gpu.id} has {size(gpu.used_bytes)} of {size(gpu.memory_bytes)} in use by {by}"
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
+from pdserve.engine.install import Backend
 from pdserve.host.inventory import Inventory
 from pdserve.host.spec import ProcessSpec
 from pdserve.topology.model import SingleNodeTopology
@@ -14,7 +14,7 @@ class Launch:
     """One model. A worker's argv and environment are the truth, not the keys that led to them."""
 
     topology: SingleNodeTopology  # placed, and with `ib_device: auto` only if there is no NIC
-    backend: Literal["nixl", "mooncake"]
+    backend: Backend
     processes: Mapping[str, ProcessSpec]  # by worker id
     model_folder: str | None  # None for a hub model that has not been fetched
 
