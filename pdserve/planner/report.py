@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pdserve.planner import sentences, topology_file, units
 from pdserve.planner.options import Option, nearest
 from pdserve.planner.plan import Plan
+from pdserve.tables import aligned
 
 _WIDTH = 100
 _BEST = 4  # shown besides the best of each kind
@@ -122,7 +123,7 @@ def _table(plan: Plan, everything: bool) -> list[str]:
                 mixed and option.gpus > 0
             )
             rows.append((str(number), name, cards, *_figures(option)))
-    lines = _aligned(rows)
+    lines = [f"  {line}" for line in aligned(rows, left={1})]
     if hidden := len(plan.options) - len(rows) + 1:
         lines.append(f"  and {hidden} more, which --all shows")
     return lines
@@ -146,17 +147,6 @@ def _figures(option: Option) -> tuple[str, str, str, str, str, str]:
         units.duration(figures.tpot_ms),
         rate,
     )
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  " + "  ".join(
-            cell.ljust(width) if column == 1 else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]  # fmt: skip
 
 
 def _verdict(plan: Plan) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from pdserve.host.inventory import Gpu, Inventory, Link
 from pdserve.preflight.workers import size
+from pdserve.tables import aligned
 
 
 def describe(inventory: Inventory) -> str:
@@ -55,8 +56,6 @@ def _gpu(gpu: Gpu, count: int) -> list[str]:
 
 
 def _columns(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (
-        [c.ljust(width) for c, width in zip(row, widths, strict=True) if width] for row in rows
-    )
-    return [f"  {'  '.join(row)}".rstrip() for row in cells]
+    """Indented, and without the columns that are empty."""
+    filled = filter(any, zip(*rows, strict=True))
+    return [f"  {line}" for line in aligned(list(zip(*filled, strict=True)))]
