@@ -1,6 +1,7 @@
 """Finds the root cause in a set of logs. The loudest error is usually a consequence."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pdserve.findings import Finding, Severity
 
 _MOST_UNKNOWN = 5
 _MOST_PLACES = 4
+_ROTATED = re.compile(r"(?<=\.log)\.[0-9]$")
 
 
 class _Rank(IntEnum):
@@ -99,11 +101,15 @@ def _events(logs: Sequence[Log], every_life: bool) -> Iterator[_Event]:
         return lines.moment(stamp, zone, year) if stamp else -math.inf
 
     # Once every process has been started again, what went before is another run's.
-    starts = [when(log, log.lives[-1].began) for log in logs if log.lives[-1].began]
-    this_run = None if every_life else min(starts, default=None)
+    starts: dict[str, float] = {}  # the latest of each process, whose log may have been rotated
+    for log in logs:
+        if began := log.lives[-1].began:
+            process = _ROTATED.sub("", log.name)
+            starts[process] = max(when(log, began), starts.get(process, -math.inf))
+    this_run = None if every_life else min(starts.values(), default=None)
     for log in logs:
         for life in log.lives:
-            over = life is not log.lives[-1] or log.name.endswith(".log.1")
+            over = life is not log.lives[-1] or bool(_ROTATED.search(log.name))
             moment = -math.inf
             for sighting in sorted(life.sightings.values(), key=lambda s: s.verdict.line):
                 # Some clocks give whole seconds, but a file is in order.

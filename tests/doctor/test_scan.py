@@ -184,6 +184,16 @@ def test_an_earlier_run_is_not_blamed_but_an_earlier_life_is(tmp_path):
     assert codes(found, "info") == ["bad-gid"]
 
 
+@pytest.mark.parametrize("age", [1, 2])
+def test_an_earlier_run_is_not_blamed_from_a_rotated_log(tmp_path, age):
+    begin = "--- 2026-03-01 10:{}:00 pdserve starts x\n".format
+    (tmp_path / f"x.log.{age}").write_text(begin(10) + "[2026-03-01 10:10:30] GID is NULL\n")
+    (tmp_path / "x.log").write_text(begin(20) + "[2026-03-01 10:20:30] CUDA out of memory\n")
+    assert codes(diagnose([tmp_path])) == ["cuda-out-of-memory"]
+    (tmp_path / "x.log").write_text("[2026-03-01 10:20:30] CUDA out of memory\n")  # the same life
+    assert codes(diagnose([tmp_path])) == ["bad-gid", "cuda-out-of-memory"]
+
+
 def test_since_skips_the_beginning_and_keeps_line_numbers(tmp_path):
     old = "GID is NULL\n"
     (log,) = written(tmp_path, worker=old + STRANGE)
