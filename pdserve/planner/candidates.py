@@ -13,7 +13,7 @@ from pdserve.sizing.fit import auto_ep, tp_problem
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
 
-_MAX_HOSTS = 32
+MAX_HOSTS = 32
 _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
 
 
@@ -84,7 +84,7 @@ def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:
     if pool.on_cpu or pool.sliced or not shape.weight_bytes:
         return None
     within = max(tp for tp in room.tp_sizes(pool) if tp == 1 or not tp_problem(shape, tp))
-    for hosts in range(2, min(_MAX_HOSTS, shape.layers or _MAX_HOSTS) + 1):
+    for hosts in range(2, min(MAX_HOSTS, shape.layers or MAX_HOSTS) + 1):
         # An all-reduce in every layer needs RDMA. Stages pass only one activation between hosts.
         wide = within * hosts in room.TP_SIZES and pool.network().name == "RDMA"
         for tp, stages in [(within * hosts, 1)] * wide + [(within, hosts)]:

@@ -12,7 +12,7 @@ from typing import Any
 from pdserve.engine import cpu
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
-from pdserve.planner import machine, sentences, units
+from pdserve.planner import candidates, machine, room, sentences, units
 from pdserve.planner.options import Option
 from pdserve.sizing import gguf_files
 from pdserve.sizing.support import support
@@ -31,11 +31,7 @@ def obstacle(option: Option) -> str | None:
     if verdict.servable is False:
         return f"SGLang cannot serve it: {verdict.reason}."
     if option.hosts > 1:
-        return (
-            f"It needs {option.hosts} hosts, and a topology runs on one. "
-            "Run batches across them with "
-            f"`pdserve batch run --ray ADDRESS --nodes-per-replica {option.hosts}`."
-        )
+        return f"It needs {option.hosts} hosts, and a topology runs on one. {_as_a_batch(option)}"
     narrow = option.demand.narrow_type(shape)
     if option.pool.on_cpu and narrow:
         kind = "GGUF" if shape.gguf_files else narrow
@@ -60,6 +56,17 @@ def obstacle(option: Option) -> str | None:
     return (
         f"SGLang loads a GGUF from one whole file on this machine. Get that, and plan it:{commands}"
     )
+
+
+def _as_a_batch(option: Option) -> str:
+    """`batch` spans hosts by TP over all their cards, which may take more than a pipeline does."""
+    for hosts in range(option.hosts, candidates.MAX_HOSTS + 1):
+        if room.runs(option.shape, option.pool, hosts * len(option.pool.ids), option.demand):
+            command = f"pdserve batch run --ray ADDRESS --nodes-per-replica {hosts}"
+            if hosts == option.hosts:
+                return f"Run batches across them with `{command}`."
+            return f"Batches have no pipeline, and take {hosts}: `{command}`."
+    return "Batches have no pipeline, and no TP size across such hosts suits this model."
 
 
 def lacks_weights(option: Option) -> bool:

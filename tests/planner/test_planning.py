@@ -159,6 +159,18 @@ def test_each_remedy_works():
         assert plan("Qwen3-32B", host, **asked).options[0].hosts == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "host", "advice"),
+    [
+        ("DeepSeek-V3", "8xH100", "--nodes-per-replica 2`"),
+        ("DeepSeek-V3", "8xL40S", "--nodes-per-replica 4`"),  # 128 heads do not divide by 3 x 8
+        ("Llama-4-Scout", "4xL4", "no TP size"),
+    ],
+)
+def test_batches_are_advised_only_a_count_of_hosts_that_divides_the_model(name, host, advice):
+    assert advice in topology_file.obstacle(plan(name, host).options[0])
+
+
 def test_a_model_too_large_for_one_host(tmp_path):
     (wide,) = plan("DeepSeek-V3", HOSTS["nvswitch"]).options
     (staged,) = plan("DeepSeek-V3", "8xH100").options
