@@ -174,6 +174,10 @@ def test_an_owned_flag_is_refused_in_any_spelling(word):
             "extra_server_args": ["--context-length", "32768"],
             "decode_extra_server_args": ["--context-length=32Ki"],
         },
+        {
+            "extra_server_args": ["--context-length", "1100"],
+            "decode_extra_server_args": ["--context-length", "1.1k"],
+        },
         {"direct_worker_count": 1, "direct_extra_server_args": ["--page-size", "64"]},
     ],
 )
