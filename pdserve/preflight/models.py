@@ -25,6 +25,15 @@ def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterato
     for launch, team in teams:
         if not (shape := (yield from _read(subject, launch, team[0]))):
             continue
+        if shape.gguf_files and not launch.model_folder:
+            # It would be fetched whole, with every quantisation, and SGLang loads no such folder.
+            repository = launch.topology.model_path
+            yield finding(
+                "model-missing",
+                f"{repository} has GGUF files only, and a GGUF is served from one local file",
+                fix=f"`pdserve plan {repository}` says which to download. Name that file.",
+            )
+            continue
         if shape.download_bytes and not launch.model_folder:
             sizes = downloads.setdefault(cache.hub_folder(team[0].env), {})
             sizes[launch.topology.model_path] = shape.download_bytes

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import socket
+import struct
 import threading
 
 import pytest
@@ -24,6 +25,10 @@ TABLE = [
     {"names": ["--disable-radix-cache"], "nargs": 0, "type": "str", "choices": []},
     {"names": ["--disable-cuda-graph"], "nargs": 0, "type": "str", "choices": []},
 ]
+# A header with no tensors and one key, the architecture.
+GGUF = struct.pack(
+    "<4sIQQQ20sIQ5s", b"GGUF", 3, 0, 1, 20, b"general.architecture", 8, 5, b"llama"
+).decode()
 
 
 def rdma(device, force=True):
@@ -244,6 +249,9 @@ def hub():
             files = {"config.json": len(config), "model.safetensors": 1 << 50}
             listing = {"siblings": [{"rfilename": f, "size": size} for f, size in files.items()]}
             body = json.dumps(listing) if "/api/" in self.path else config
+            if name == "gguf":
+                listing = {"siblings": [{"rfilename": "m-Q8_0.gguf", "size": len(GGUF)}]}
+                body = json.dumps(listing) if "/api/" in self.path else GGUF
             self.send_response({"gated": 401, "absent": 404, "down": 503}.get(name, 200))
             self.send_header("X-Error-Code", "GatedRepo" if name == "gated" else "")
             self.end_headers()
@@ -267,6 +275,7 @@ def hub():
         ("org/down", "0", {"hub-unreachable": W}),
         ("org/down", "1", {"hub-unreachable": E}),
         ("org/huge", "0", {"disk-full": E, "weights-do-not-fit": E}),
+        ("org/gguf", "0", {"model-missing": E}),
         ("org/cached", "0", {}),
     ],
 )
