@@ -163,7 +163,8 @@ def test_each_remedy_works():
     ("name", "host", "advice"),
     [
         ("DeepSeek-V3", "8xH100", "--nodes-per-replica 2`"),
-        ("DeepSeek-V3", "8xL40S", "--nodes-per-replica 4`"),  # 128 heads do not divide by 3 x 8
+        ("Llama-3.1-70B", "4xL4", "--nodes-per-replica 4`"),  # 64 heads do not divide by 3 x 4
+        ("DeepSeek-V3", "8xL40S", "no TP size"),  # nor do its FP8 blocks by 4 x 8
         ("Llama-4-Scout", "4xL4", "no TP size"),
     ],
 )
