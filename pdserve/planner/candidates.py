@@ -9,11 +9,11 @@ from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.options import Layout, Option, Transfer, Workers
-from pdserve.sizing.fit import auto_ep, tp_problem, value_bytes
+from pdserve.sizing.fit import auto_ep, tp_problem
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
 
-_MAX_HOSTS = 32
+MAX_HOSTS = 32
 _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
 
 
@@ -69,8 +69,9 @@ def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
 def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
-    each = value_bytes(None, demand.kv_dtype) or 2
-    received = shape.kv_bytes(value_bytes=each, tp=sink.tp, tokens=demand.input_len)
+    received = shape.kv_bytes(
+        value_bytes=demand.kv_value_bytes, tp=sink.tp, tokens=demand.input_len
+    )
     if received is None:
         return Transfer(None, path.name, None)
     size = received * sink.tp + (shape.state_bytes or 0)
@@ -83,7 +84,7 @@ def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:
     if pool.on_cpu or pool.sliced or not shape.weight_bytes:
         return None
     within = max(tp for tp in room.tp_sizes(pool) if tp == 1 or not tp_problem(shape, tp))
-    for hosts in range(2, min(_MAX_HOSTS, shape.layers or _MAX_HOSTS) + 1):
+    for hosts in range(2, min(MAX_HOSTS, shape.layers or MAX_HOSTS) + 1):
         # An all-reduce in every layer needs RDMA. Stages pass only one activation between hosts.
         wide = within * hosts in room.TP_SIZES and pool.network().name == "RDMA"
         for tp, stages in [(within * hosts, 1)] * wide + [(within, hosts)]:

@@ -5,7 +5,7 @@ from typing import Any
 from pdserve.errors import UsageError
 from pdserve.host.inventory import Inventory
 from pdserve.planner import kernels, machine, measurements, sentences, topology_file
-from pdserve.planner.demand import Wish
+from pdserve.planner.demand import Asked
 from pdserve.planner.options import nearest
 from pdserve.planner.plan import Plan, make_plan
 from pdserve.sizing.source import read_model
@@ -29,7 +29,7 @@ def topology_for(
     plan = make_plan(
         read_model(model),
         inventory,
-        Wish(),
+        Asked(),
         pools=pools,
         measured=measurements.recorded(),
         use_kernels=kernels.is_installed(),
@@ -49,7 +49,7 @@ def why_not(plan: Plan) -> list[str]:
         return [f"SGLang cannot serve it: {plan.support.reason}."]
     if not plan.pools:
         return [*plan.notes, "This host has no free GPU. `--device cpu` serves on the CPU."]
-    several = len(plan.model.variants) > 1
+    several = plan.model.has_choices
     lines = [sentences.misfit(misfit, quantised=several) for misfit in nearest(plan.misfits)[:3]]
     for option in plan.options[:1]:
         if why := topology_file.obstacle(option):

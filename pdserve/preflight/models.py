@@ -1,7 +1,7 @@
 """Whether each model can be had, and divided as the topology asks."""
 
 import shutil
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from pdserve.diagnosis.catalogue import finding
@@ -12,6 +12,7 @@ from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role, size
 from pdserve.sizing import cache, errors, fit, source
 from pdserve.sizing.shape import Shape
+from pdserve.topology import reserved
 
 # A cached model costs no request. Any other is about to be downloaded, which is worth a wait.
 _HUB_TIMEOUT = 5
@@ -24,8 +25,17 @@ def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterato
     for launch, team in teams:
         if not (shape := (yield from _read(subject, launch, team[0]))):
             continue
+        if shape.gguf_files and not launch.model_folder:
+            # It would be fetched whole, with every quantisation, and SGLang loads no such folder.
+            repository = launch.topology.model_path
+            yield finding(
+                "model-missing",
+                f"{repository} has GGUF files only, and a GGUF is served from one local file",
+                fix=f"`pdserve plan {repository}` says which to download. Name that file.",
+            )
+            continue
         if shape.download_bytes and not launch.model_folder:
-            sizes = downloads.setdefault(_hub_cache(team[0].env), {})
+            sizes = downloads.setdefault(cache.hub_folder(team[0].env), {})
             sizes[launch.topology.model_path] = shape.download_bytes
         if any(worker.flag(*_OVERRIDES) not in (None, "{}") for worker in team):
             yield finding("not-checked", f"{shape.source}'s size: an argument changes its config")
@@ -70,7 +80,7 @@ def _read(
 
 
 def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
-    ep: int | None = int(worker.number("--ep-size", "--expert-parallel-size") or 1) or 1
+    ep: int | None = int(worker.number(*reserved.EP_FLAGS) or 1) or 1
     if "--ep-size" in worker.process.unresolved:
         ep = None  # it will be chosen to suit the model
     if worker.flag("--moe-a2a-backend") not in (None, "none"):
@@ -96,12 +106,6 @@ def _context(shape: Shape, worker: Worker) -> Iterator[Finding]:
     if asked and shape.context and asked > shape.context and not allowed:
         evidence = f"it is {asked:,.0f}, and {shape.source} has {shape.context:,}"
         yield finding("context-too-long", evidence)
-
-
-def _hub_cache(env: Mapping[str, str]) -> Path:
-    home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
-    return Path(given or f"{home}/hub").expanduser()
 
 
 def _disk(folder: Path, sizes: dict[str, int]) -> Iterator[Finding]:
