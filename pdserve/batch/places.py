@@ -14,9 +14,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from pdserve.errors import PdserveError, UsageError
+from pdserve.host.extras import install_command
 
 _PRIVATE = re.compile(r"(?<=://)[^/@]*@|\?.*")  # a password, or a signature
-_INSTALL = {"s3": "Install pdserve's `s3` extra.", "s3a": "Install pdserve's `s3` extra."}
 
 
 class StoreError(PdserveError):
@@ -44,7 +44,8 @@ class Place:
         try:
             fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
         except Exception as error:
-            fix = _INSTALL.get(url.partition(":")[0], "") if isinstance(error, ImportError) else ""
+            lacks_s3 = isinstance(error, ImportError) and url.startswith(("s3:", "s3a:"))
+            fix = f"Run: {install_command('s3')}" if lacks_s3 else ""
             said = f"cannot use {printable(url)}: {error}\n  {fix}"
             raise UsageError(said.rstrip()) from None
         return cls(fs, path, printable(url))

@@ -58,7 +58,7 @@ class Stage:
 
     def serve(self, keys: Keys, label: str, *, reshape: bool = False) -> Target:
         """On free ports of this host only. Raises `PdserveError` if it will not start."""
-        private = {key: value for key, value in keys.items() if key != "ports"}
+        private = {key: value for key, value in keys.items() if key not in ("ports", "admin")}
         private["router"] = keys.get("router", {}) | {"host": "127.0.0.1", "port": 0}
         topology = from_document(private)
         if reshape and self._deployment:

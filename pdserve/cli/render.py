@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pdserve.supervisor.status import Assignment, Change, Download, Event, Status
+from pdserve.tables import aligned
 
 _PAIRS_LISTED = 16
 
 
 def _table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return aligned([[str(cell) for cell in row] for row in rows])
 
 
 def _marked(status: Status) -> str:

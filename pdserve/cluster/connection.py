@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdserve.errors import PdserveError, UsageError
+from pdserve.host.extras import install_command
 
 # Under `uv run`, Ray would upload the working folder and build an environment for each actor.
 SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -17,7 +18,7 @@ SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"
 
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
-        raise UsageError("Ray is not installed\n  Install pdserve's `ray` extra on every host.")
+        raise UsageError(f"Ray is not installed\n  On every host, run: {install_command('ray')}")
 
 
 def token_file() -> Path:

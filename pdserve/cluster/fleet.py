@@ -9,19 +9,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
 from pdserve.batch.feed import Feed
 from pdserve.batch.rows import Chunk, Result
 from pdserve.batch.sender import Policy
 from pdserve.cluster import documents, rank
+from pdserve.cluster.connection import require_ray
 from pdserve.cluster.documents import Document, Wish
 from pdserve.cluster.replica import Replica
 from pdserve.cluster.shape import Shape, shape_for
 from pdserve.errors import PdserveError, UsageError
 from pdserve.supervisor.tasks import first_of
 from pdserve.topology.model import http_url
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError:
+    require_ray()
+    raise
 
 _LIVES = 3  # times that one replica is made again
 _GOODBYE = 30.0

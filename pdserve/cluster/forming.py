@@ -144,7 +144,7 @@ class Former:
                 )
                 break
             except OSError as error:
-                await self._pause(f"the leader at {address}: {error or 'no answer'}")
+                await self._pause(f"the leader at {address}: {str(error) or 'no answer'}")
 
         async def verdict() -> int:
             with contextlib.suppress(OSError, ValueError):

@@ -66,8 +66,7 @@ def split(order: Order, host: Inventory) -> list[Case]:
 def context(case: Case) -> int | None:
     """The most tokens that a request may have. Raises `UsageError` if there is no such model."""
     model = case.topology.models[0]
-    given = reserved.value_of(model.extra_server_args, "--context-length") or ""
-    limits = [int(given)] if given.isdecimal() else []
+    limits = [int(reserved.number_of(model.extra_server_args, "--context-length") or 0)]
     if model.engine == "sglang" and not case.obstacle:
         with contextlib.suppress(HubUnreachableError, UnreadableModelError):  # a start will say
             limits.append(read_shape(model.model_path, quick=True).context or 0)

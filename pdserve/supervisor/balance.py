@@ -70,16 +70,22 @@ def _decode_use(decodes: Sequence[Load], backlog: int) -> float:
     return statistics.fmean(map(use, decodes)) * own / (running + receiving) if own else 0.0
 
 
+def last_window(samples: Sequence[Sample], seconds: float) -> list[Sample]:
+    """The fewest of the latest samples that span it, or all if none do."""
+    old = (i for i, each in enumerate(samples) if samples[-1].at - each.at >= seconds)
+    return list(samples[max(old, default=0) :])
+
+
 def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shift | None:
     """`samples` are in order of time, and of one unchanged set of workers."""
     last = samples[-1]
     if last.at - samples[0].at < bounds.window or last.at - moved_at < bounds.cooldown:
         return None
-    start = max(i for i, each in enumerate(samples) if last.at - each.at >= bounds.window)
-    found = strain(samples[start:])
+    window = last_window(samples, bounds.window)
+    found = strain(window)
     if found.starved is Role.PREFILL:
         # Long answers outlast the traffic that asked for them, so the later half says more.
-        use = statistics.fmean(each.decode_use for each in samples[(start + len(samples)) // 2 :])
+        use = statistics.fmean(each.decode_use for each in window[len(window) // 2 :])
         count = _spare(last.decodes, use, bounds.min_decode, last.prefills)
     else:
         count = _spare(last.prefills, found.prefill_busy, bounds.min_prefill, last.decodes)

@@ -71,8 +71,8 @@ class Balancer:
         sides = [
             [load for u, load in zip(units, loads, strict=True) if u.role is r] for r in _SIDES
         ]
-        history.samples = history.samples[-2 * _SAMPLES :]
         history.samples.append(balance.sample(time.monotonic(), *sides))
+        history.samples = balance.last_window(history.samples, bounds.window)
         shift = balance.decide(history.samples, bounds, history.moved_at)
         if shift and not self._is_changing(name):
             counts = {

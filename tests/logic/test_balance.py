@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.engine.client import Load
-from pdserve.supervisor.balance import Sample, decide, sample
+from pdserve.supervisor.balance import Sample, decide, last_window, sample
 from pdserve.topology.model import Rebalance
 
 BOUNDS = Rebalance(window=10, cooldown=20)
@@ -76,3 +76,10 @@ def test_steady_traffic_comes_to_rest_and_never_loses_flow(prefills, prefill_wor
 def test_one_workers_old_backlog_is_not_a_starved_side():
     idle, behind = (Load(0, 0, running=0, queued=queued, sending=0) for queued in (0, 30))
     assert sample(0, [behind, idle, idle], [idle]).prefill_queue == 0
+
+
+def test_a_long_window_is_kept_whole():
+    kept = []
+    for each in window(4, 4, 6, 1, seconds=700)[::5]:
+        kept = last_window([*kept, each], 600)
+    assert (len(kept), verdict(kept, Rebalance(window=600))) == (121, ("prefill", 2))

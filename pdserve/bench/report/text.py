@@ -12,6 +12,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
 
 
+from pdserve.tables import aligned
+
+
 def subject(document: tables.Document) -> str:
     said = document["model"] + " (simulated)" * document["simulated"]
     said += f" at {document['url']}" if "url" in document else ""
@@ -19,14 +22,7 @@ def subject(document: tables.Document) -> str:
 
 
 def _lines(table: tables.Table) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table.rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if index in table.left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in table.rows
-    ]
+    return aligned(table.rows, left=table.left)
 
 
 def render(document: tables.Document) -> str:
