@@ -49,6 +49,8 @@ class AdminClient:
         self, assignments: Sequence[Mapping[str, Any]], *, wait: bool = True, dry_run: bool = False
     ) -> Change:
         """Each item is as in `POST /admin/assign-models`."""
+        if isinstance(assignments, Mapping | str):
+            raise UsageError("assign takes a list of assignments\n  Wrap a single one in [ ].")
         body = {"assignments": list(map(dict, assignments))}
         return self._change("assign-models", body, wait, dry_run)
 
@@ -67,7 +69,10 @@ class AdminClient:
 
     def apply(self, topology: "Topology", *, wait: bool = True, dry_run: bool = False) -> Change:
         from pdserve.topology.document import to_document
+        from pdserve.topology.model import Topology
 
+        if not isinstance(topology, Topology):
+            raise UsageError("apply takes a topology\n  Pass pdserve.load_topology(path).")
         return self._change("apply", {"topology": to_document(topology)}, wait, dry_run)
 
     def restart(self, *worker_ids: str) -> Status:

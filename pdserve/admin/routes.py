@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
@@ -46,7 +46,7 @@ class Stopping(BaseModel):
 
 def router(loop: Loop, *, own_process: bool) -> APIRouter:
     """Every route is a coroutine, so that it runs on the loop's own thread."""
-    api = APIRouter(prefix="/admin", tags=["admin"])
+    api = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(_refuse_unknown_query)])
 
     @api.get("/status")
     async def status() -> Status:
@@ -122,6 +122,13 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         return Lines(id=id_, lines=[plain(line[:10_000]) for line in lines])
 
     return api
+
+
+async def _refuse_unknown_query(request: Request) -> None:
+    """A mistyped `dry_run` must not make the change."""
+    known = [field.alias for field in request.scope["route"].dependant.query_params]
+    if unknown := sorted(set(request.query_params) - set(known)):
+        raise UsageError(f"unknown query key {unknown[0]}\n  Here: {', '.join(known) or 'none'}.")
 
 
 def _refuse_new_trust(old: Topology, new: Topology) -> None:

@@ -4,6 +4,7 @@ SGLang loads these in every process on a host where pdserve is installed, so bot
 unless `SGLANG_PLATFORM` names this plugin.
 """
 
+import importlib
 import os
 from typing import Any
 
@@ -25,6 +26,7 @@ def hooks() -> None:
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    _defer_metrics_mode()
     HookRegistry.register(
         "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender.__init__",
         _send_plain_indices,
@@ -33,6 +35,20 @@ def hooks() -> None:
     HookRegistry.register(
         "sglang.srt.disaggregation.nixl.conn.NixlKVManager.__init__", _in_dram, HookType.BEFORE
     )
+
+
+def _defer_metrics_mode() -> None:
+    """A worker's processes share their metrics through a folder, which SGLang names as it starts.
+    `prometheus_client` looks for it once, on import, and hooking Mooncake imports it too early.
+    """
+    values = importlib.import_module("prometheus_client.values")
+    shared = values.MultiProcessValue()
+
+    def value(*args: Any, **kwargs: Any) -> object:
+        kind = shared if "PROMETHEUS_MULTIPROC_DIR" in os.environ else values.MutexValue
+        return kind(*args, **kwargs)
+
+    vars(values)["ValueClass"] = value
 
 
 def _send_plain_indices(_result: None, sender: Any, *_args: Any, **_kwargs: Any) -> None:

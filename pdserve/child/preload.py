@@ -2,9 +2,7 @@
 
 import gc
 import importlib
-import os
 import sys
-from typing import Any
 
 import setproctitle
 
@@ -18,24 +16,9 @@ _MODULES = (
 )
 
 
-def _defer_metrics_mode() -> None:
-    """A worker's processes share their metrics through a folder, which SGLang names only as it
-    starts. `prometheus_client` looks for it once, on import, and /metrics would stay empty.
-    """
-    values = importlib.import_module("prometheus_client.values")
-    shared = values.MultiProcessValue()
-
-    def value(*args: Any, **kwargs: Any) -> object:
-        kind = shared if "PROMETHEUS_MULTIPROC_DIR" in os.environ else values.MutexValue
-        return kind(*args, **kwargs)
-
-    vars(values)["ValueClass"] = value
-
-
 def import_engine() -> None:
     # Imports make millions of objects that live for good. Collecting them only costs time.
     gc.disable()
-    _defer_metrics_mode()
     from sglang.srt.plugins import load_plugins
 
     load_plugins()

@@ -1,11 +1,14 @@
 import functools
 import os
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pdserve.cli.options import Decode, DryRun, Json, Name, NoWait, Prefill, print_json
 from pdserve.errors import UsageError
+
+if TYPE_CHECKING:
+    from pdserve.supervisor.status import Status
 
 
 def run(
@@ -50,14 +53,25 @@ def run(
         else:
             print(render.assignments(listed))
         return
-    item: dict[str, Any] = {"model_name": served or model}
+    item: dict[str, Any] = _names(model, served, admin.status(), unloads=set(given.values()) == {0})
     for role, count in (given or {"direct": 1}).items():
         item[role] = {"count": count} | ({"tp": tp} if tp else {})
-    if served or model not in (each.name for each in admin.status().models):
-        # The supervisor's working folder is not ours.
-        if os.path.exists(model):  # noqa: PTH110 - Path.exists can raise
-            item["source"] = os.path.abspath(model)  # noqa: PTH100 - a link's name is the model's
-        elif served:
-            item["source"] = model
     ask = functools.partial(admin.assign, [item])
     changing.carry_out(admin, ask, dry_run=dry_run, wait=not no_wait, as_json=as_json)
+
+
+def _names(model: str, served: str | None, status: "Status", *, unloads: bool) -> dict[str, str]:
+    """A model that is served can be named by its source too, unless `--as` asks for a second."""
+    names = [each.name for each in status.models]
+    if not served and model in names:
+        return {"model_name": model}
+    # The supervisor's working folder is not ours, and a link's name is the model's.
+    source = os.path.abspath(model) if os.path.exists(model) else model  # noqa: PTH100, PTH110
+    alike = [each.name for each in status.models if each.source == source]
+    if not served and len(alike) == 1:
+        return {"model_name": alike[0]}
+    if unloads and served not in names:
+        raise UsageError(f"no model is named {model}\n  There are: {', '.join(names) or 'none'}.")
+    return {"model_name": served or model} | (
+        {"source": source} if served or source != model else {}
+    )

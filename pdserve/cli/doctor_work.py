@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from pdserve.host import discovery, host_file
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import Subject, summary
 from pdserve.supervisor.store import Store
-from pdserve.topology.model import Role, Topology
+from pdserve.topology.model import Topology
 
 
 @dataclass(frozen=True)
@@ -58,15 +57,15 @@ def _count(number: int, noun: str) -> str:
 
 def examine(inquiry: Inquiry) -> Report:
     waive = catalogue.known_codes(inquiry.waive)
-    refusal = None
+    own: list[Finding] = []
     if inquiry.file:
-        subject, warnings, refusal = _subject(load(inquiry), inquiry.host_file)
+        subject, warnings, own = _subject(load(inquiry), inquiry.host_file)
     else:
         inventory = host_file.read(inquiry.host_file) if inquiry.host_file else discovery.discover()
         subject, warnings = Subject(inventory=inventory, local=not inquiry.host_file), []
     findings = preflight.check(dataclasses.replace(subject, waive=waive | set(subject.waive)))
-    if refusal:
-        findings.insert(0, catalogue.finding("router-key", refusal.partition("\n")[0]))
+    errors = [each for each in own if each.severity is Severity.ERROR]
+    findings = errors + findings + [each for each in own if each not in errors]
     about = str(inquiry.file or inquiry.host_file or "This host")
     return Report(findings, subject.inventory, about, notes=warnings)
 
@@ -81,8 +80,8 @@ def load(inquiry: Inquiry) -> Topology:
     return loading.read(inquiry.file, given)
 
 
-def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], str | None]:
-    """With the plan's own warnings, and its refusal."""
+def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], list[Finding]]:
+    """With the plan's own warnings and findings."""
     from pdserve.supervisor import vetting
     from pdserve.supervisor.plan import Plan
 
@@ -91,7 +90,10 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str],
         surveyed = host or topology.engine == "sglang"
         inventory = subject.inventory if surveyed else discovery.discover()
         subject = dataclasses.replace(subject, inventory=inventory, ports=tuple(plan.ports.fixed))
-        return subject, plan.warnings, plan.refusal
+        own = [catalogue.finding("router-key", plan.refusal.split("\n")[0])] if plan.refusal else []
+        # Preflight has findings of its own for a seat's other faults.
+        own += [catalogue.finding("poor-placement", w) for w in plan.seating if " is given " in w]
+        return subject, [w for w in plan.warnings if w not in plan.seating], own
 
 
 def explain(paths: Sequence[Path], name: str | None) -> Report:
@@ -103,12 +105,7 @@ def explain(paths: Sequence[Path], name: str | None) -> Report:
 
 
 def logs_of(store: Store) -> list[Path]:
-    """Without those of workers that only an earlier topology had."""
-    found = store.log_files()
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        ids = [worker["id"] for worker in json.loads(store.status_file.read_bytes())["workers"]]
-        roles = tuple(f"{role}-" for role in Role)
-        gone = [id_ for id_ in found if id_.rpartition("/")[2].startswith(roles) and id_ not in ids]
-        found = {id_: path for id_, path in found.items() if id_ not in gone}
-    both = (file for path in found.values() for file in (Path(f"{path}.1"), path))
+    """Of the latest run, with those of workers that a change has since removed."""
+    found = filter(store.is_of_last_run, store.log_files().values())
+    both = (file for path in found for file in (Path(f"{path}.1"), path))
     return list(filter(Path.is_file, both))

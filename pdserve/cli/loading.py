@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pdserve.errors import UsageError
 from pdserve.host import gpus, host_file
 from pdserve.topology.loader import load
-from pdserve.topology.model import Topology
+from pdserve.topology.model import DEFAULT_GPU_BUDGET, Topology
 
 if TYPE_CHECKING:
     from pdserve.supervisor.status import Status
@@ -46,6 +46,8 @@ def planned(model: str, given: Overrides) -> Topology:
     inventory = host_file.read(given.host) if given.host else discover()
     keys, why = topology_for(model, inventory, device=given.device)
     print(f"planned: {why}", file=sys.stderr)
+    # A written plan states what it needs. A running one may as well grow into the rest.
+    keys["gpu_budget"] = max(keys["gpu_budget"], len(inventory.gpus) or DEFAULT_GPU_BUDGET)
     keys["env"] = keys.get("env", {}) | _variables(given.env)
     more = {"engine": given.engine, "waive": ",".join(given.waive)}
     return from_document(keys | {key: value for key, value in more.items() if value})

@@ -17,16 +17,20 @@ _OFFLOAD = ("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path", "--l
 
 def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[Finding]:
     on_card: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
+    free: dict[int, float] = collections.defaultdict(lambda: 1.0)  # the part left by neighbours
     in_ram = 0
     for worker, shape in loads:
         pool = worker.number("--max-total-tokens")
-        card = min((gpu.memory_bytes for gpu in worker.gpus), default=0)
+        card = int(min((gpu.memory_bytes * free[gpu.id] for gpu in worker.gpus), default=0))
         if worker.flag("--device") == "cpu":
             in_ram += fit.loaded_bytes(shape, dtype=worker.flag("--dtype")) or 0
         elif card and worker.flag(*_OFFLOAD) is None:
             room = _fit(worker, shape, card)
+            shared = any(free[gpu.id] < 1 for gpu in worker.gpus)
+            for gpu in worker.gpus:
+                free[gpu.id] *= max(0.01, 1 - room.usable_bytes / card)
             if room.fits is False:
-                yield _too_large(worker, room, card)
+                yield _too_large(worker, room, card, shared)
                 continue
             pool = min(filter(None, (pool, room.kv_tokens)), default=None)
             for gpu in worker.gpus:
@@ -66,11 +70,14 @@ def _fit(worker: Worker, shape: Shape, card: int) -> fit.Fit:
     )
 
 
-def _too_large(worker: Worker, room: fit.Fit, card: int) -> Finding:
+def _too_large(worker: Worker, room: fit.Fit, card: int, shared: bool) -> Finding:
     weights = room.weight_bytes_per_card or 0
     certain = weights > _MARGIN * room.usable_bytes
     fix = None
-    if weights > 0.9 * card:
+    if shared:
+        fix = "It gets a fraction of what earlier workers left. Raise --mem-fraction-static in "
+        fix += "its role's `args`, or use a smaller model."
+    elif weights > 0.9 * card:
         cards = int(weights * worker.tp / (0.85 * card)) + 1
         fix = f"Raise `tp`: the weights need at least {cards} such GPUs. Or use a quantized model."
     return finding(

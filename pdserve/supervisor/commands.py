@@ -80,13 +80,17 @@ async def change(
             f"does not fit: no {made.tp} GPUs would be left for a {made.role} of {made.model}\n"
             "  Shrink another model first, or use `pdserve down` and `pdserve up`."
         )
-    warnings = [f"{name} will not be served for a while: no GPU is free" for name in sorted(down)]
+    warnings = [
+        f"{name} will not be served for a while: too few GPUs are free" for name in sorted(down)
+    ]
     warnings += [
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"
         for name in sorted(recipes.repooled(changes.wish.topology, goal) - down)
     ]
     if not dry_run:
-        summary = "; ".join(line[2:] for line in lines[:4]) + ("; ..." if len(lines) > 4 else "")
+        summary = "; ".join(line.removeprefix("~ ") for line in lines[:4]) + (
+            "; ..." if len(lines) > 4 else ""
+        )
         request = Request(edit, f"{verb} ({summary or 'no difference'})", models)
         loop.submit(request)
         await (request.over.wait() if wait else asyncio.sleep(0))

@@ -120,9 +120,9 @@ class Loop:
         self._remember(self.changes.wish, self.changes.wish)
         if unfinished := self.unfinished:
             try:
-                self.submit(Request(lambda _: unfinished, "the change that was under way", None))
+                self.submit(Request(lambda _: unfinished, "resuming the last run's change", None))
             except UsageError as error:
-                self.warn(f"the change that was under way is given up: {error}")
+                self.warn(f"the last run's unfinished change is given up: {error}")
 
     def status(self) -> Status:
         extras = report.Extras(

@@ -119,7 +119,8 @@ class Plan:
         seats = self.site.seat_all(self.topology, wants)
         for each, spec in everyone:
             self._enter(each, spec, seats[spec.worker_id])
-            self.warnings += [f"{spec.worker_id}: {w}" for w in seats[spec.worker_id].warnings]
+        self.seating = [f"{id_}: {text}" for id_, seat in seats.items() for text in seat.warnings]
+        self.warnings += self.seating
         for each in self.topology.models:
             choice = (each.device, each.engine, each.transfer_backend, self.backend(each))
             if each.prefill_workers and choice == ("cpu", "sglang", "auto", "nixl"):

@@ -92,6 +92,11 @@ class Store:
             with self.log(id_).open("a") as log:
                 print(f"--- {time.strftime('%Y-%m-%d %H:%M:%S')} pdserve starts {id_}", file=log)
 
+    def is_of_last_run(self, log: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return log.stat().st_mtime >= self._lock.stat().st_mtime
+        return False
+
     def is_running(self) -> bool:
         try:
             with self._lock.open("rb") as file:
@@ -117,6 +122,7 @@ class Store:
             ) from None
         try:
             self._take(lock)
+            os.utime(lock)
             yield
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked copy of the descriptor would keep it

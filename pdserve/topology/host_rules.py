@@ -69,7 +69,8 @@ def _budget(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]
         yield Violation(
             ("gpu_budget",) if given else (*used[-1][0].at, str(used[-1][1])),
             f"{terms} = {needed} GPUs, over the budget of {file.gpu_budget}",
-            "Lower a count or a tp, or raise the GPU budget if the host has more.",
+            "Lower a count or a tp, or raise the GPU budget if the host has more. "
+            "To try it on fewer, set `share_gpus: true`.",
             (("gpu_budget",), ("share_gpus",)),
             no_room=True,
         )

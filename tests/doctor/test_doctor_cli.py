@@ -1,4 +1,5 @@
 import json
+import os
 import stat
 import tarfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def deployment(tmp_path, monkeypatch):
     (folder / "status.json").write_text('{"workers": [{"id": "decode-0"}]}')
     (folder / "logs/decode-0.log").write_bytes((LOGS / "page-decode.txt").read_bytes())
     (folder / "logs/decode-7.log").write_bytes((LOGS / "flag.txt").read_bytes())
+    os.utime(folder / "logs/decode-7.log", (0, 0))  # of an earlier run
     return folder
 
 

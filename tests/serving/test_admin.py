@@ -177,3 +177,12 @@ def test_sglang_router_takes_the_key_too_and_it_shows_nowhere(tmp_path, monkeypa
 def test_a_router_is_not_left_open_by_accident(tmp_path, router, said):
     with pytest.raises(pdserve.UsageError, match=said), serve(tmp_path, router=router):
         pass
+
+
+def test_a_mistyped_dry_run_changes_nothing(up, call):
+    reply = call("/admin/scale?dry-run=true", {"model_name": "tiny", "decode": 2})
+    assert (reply.status_code, "wait, dry_run" in reply.text) == (422, True)
+    assert up.status().changes == []
+    for slip in (lambda: up.admin.apply("file.yaml"), lambda: up.admin.assign({"num_nodes": 1})):
+        with pytest.raises(pdserve.UsageError, match="takes a"):
+            slip()

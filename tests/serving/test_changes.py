@@ -190,6 +190,8 @@ def test_assignments_outlast_a_crash_until_the_file_changes_or_is_reset(cli):
     assert "decode.count 1 -> 2" in cli.run("scale", "--decode", 2).stdout
     cli.run("assign", "org/second")
     assert "does not fit" in cli.run("assign", "org/third", "--nodes", 5, code=2).stderr
+    assert "~ tiny: " in cli.run("assign", "org/tiny", "--dry-run").stdout
+    assert "no model is named tniy" in cli.run("assign", "tniy", "--nodes", 0, code=2).stderr
     changed, everyone = counts(), family(process.pid)
     os.kill(process.pid, signal.SIGKILL)
     wait_until_gone(everyone)
@@ -213,6 +215,8 @@ def test_assignments_outlast_a_crash_until_the_file_changes_or_is_reset(cli):
     assert "1. start and prove a decode" in cli.run("apply", path, "--dry-run").stdout
     assert len(counts()) == 2
     assert len(cli.json("apply", path)["assignments"]) == len(counts()) == 3
+    cli.run("apply", cli.topology(gpu_budget=4, direct={"args": "--sim-fault crash"}), code=1)
+    assert "simulated crash" in cli.json("doctor", "--logs")["findings"][0]["evidence"]
 
 
 def test_drift_is_mended(tmp_path):
@@ -280,23 +284,32 @@ def test_the_rebalancer_moves_a_worker_to_the_starved_side_and_says_why(tmp_path
 NO_RETRIES = {"router": {"port": 0, "args": "--disable-retries --policy round_robin"}}
 
 
+def occupy(streams, up, id_, tokens):
+    """Opens long streams until one has landed on that worker."""
+    rests, url = [], f"{worker(up, id_).url}/v1/loads"
+    while http.get(url).json()["loads"][0]["num_used_tokens"] < tokens:
+        rests.append(streams.enter_context(streaming(up.router_url, tokens)))
+    return rests
+
+
 @pytest.mark.parametrize("interrupt", ["scale back", "stop"])
 def test_an_interrupted_switch_loses_no_request(tmp_path, interrupt):
     with contextlib.ExitStack() as streams:
         with serve(tmp_path, **IN_PLACE, **NO_RETRIES, decode={"count": 2}) as up:
-            rests = [streams.enter_context(streaming(up.router_url, 700)) for _ in range(2)]
+            rests = occupy(streams, up, "decode-1", 1000)
             up.admin.scale(prefill=2, decode=1, wait=False)
             wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
             if interrupt == "scale back":
                 up.admin.scale(prefill=1, decode=2)
                 assert shape(up) == "pr de de"
-        assert [len(rest()) for rest in rests] == [701, 701]
+        assert {len(rest()) for rest in rests} == {1001}
 
 
 def test_a_worker_that_dies_as_it_returns_to_prefill_is_started_afresh(tmp_path):
     with serve(tmp_path, **IN_PLACE, **NO_RETRIES, prefill={"count": 2}) as up:
         up.admin.scale(prefill=1, decode=2)
-        with streaming(up.router_url, 9000), streaming(up.router_url, 9000):
+        with contextlib.ExitStack() as streams:
+            occupy(streams, up, "decode-1", 9000)
             up.admin.scale(prefill=2, decode=1, wait=False)
             wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
             os.kill(worker(up, "decode-1").pid, signal.SIGKILL)

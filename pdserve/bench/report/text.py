@@ -3,6 +3,7 @@
 import textwrap
 
 from pdserve.bench.report import tables
+from pdserve.tables import aligned
 
 _FILES = ("topology", "report")
 
@@ -10,9 +11,6 @@ _FILES = ("topology", "report")
 def printable(text: str) -> str:
     """Names and errors come from files and servers, and must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
-
-
-from pdserve.tables import aligned
 
 
 def subject(document: tables.Document) -> str:
