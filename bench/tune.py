@@ -64,6 +64,7 @@ def measure(name, options):
     if options.live:
         with scratch() as folder:
             keys = {"model": "m", "engine": "simulated", "direct": {}, "args": ENGINE}
+            keys["router"] = {"args": "--policy round_robin"}  # as in virtual time
             path, began = write_topology(folder, gpu_budget=GPUS, **keys), time.monotonic()
             flags = f"--input-len {inputs} --output-len {outputs} --slo {limits}"
             flags += f" --duration {TRIAL_SECONDS} --seed {options.seed}"
