@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pdserve.errors import UsageError
+from pdserve.sizing.fit import value_bytes
 from pdserve.sizing.shape import Shape
 
 DEFAULT_CONTEXT, DEFAULT_GGUF_CONTEXT = 8192, 16384
@@ -25,9 +26,17 @@ class Demand:
     quantization: str | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def kv_value_bytes(self) -> int:
+        return value_bytes(None, self.kv_dtype) or 2
+
+    def narrow_type(self, shape: Shape) -> str | None:
+        """Of the weights or the KV cache, if either has fewer than 16 bits."""
+        return shape.quantization or self.quantization or self.kv_dtype
+
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class Asked:
     """As the user gave it. None takes the default."""
 
     context: int | None = None
@@ -38,7 +47,7 @@ class Wish:
     kv_dtype: str | None = None
     quantization: str | None = None
 
-    def with_trace(self, path: Path) -> "Wish":
+    def with_trace(self, path: Path) -> "Asked":
         """Mean lengths, as they decide the work that a request is."""
         from pdserve import traces
 

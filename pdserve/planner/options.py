@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.planner.demand import Demand
-from pdserve.planner.machine import Path, Pool
+from pdserve.planner.machine import Interconnect, Pool
 from pdserve.sizing.fit import Fit
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
@@ -42,7 +42,7 @@ class Workers:
     ep: int
     fit: Fit
     gpu_ids: tuple[int, ...]  # worker by worker
-    path: Path  # the slowest within any one of them
+    path: Interconnect  # the slowest within any one of them
 
 
 @dataclass(frozen=True)
@@ -90,17 +90,15 @@ class Option:
 
     @property
     def kind(self) -> Kind:
-        if self.pool.on_cpu or self.hosts > 1:
-            return "cpu" if self.pool.on_cpu else "several hosts"
+        if self.pool.on_cpu:
+            return "cpu"
+        if self.hosts > 1:
+            return "several hosts"
         if len(self.workers) > 1:
             return "split"
-        return (
-            "replicas"
-            if self.workers[0].count > 1
-            else "several cards"
-            if self.gpus > 1
-            else "one card"
-        )
+        if self.workers[0].count > 1:
+            return "replicas"
+        return "several cards" if self.gpus > 1 else "one card"
 
     @property
     def name(self) -> str:

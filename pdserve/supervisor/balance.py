@@ -49,19 +49,31 @@ def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> Samp
         at,
         len(prefills),
         len(decodes),
-        statistics.fmean(load.queued for load in prefills),
+        # After a move, the backlog stays with the old workers, and is no reason for another.
+        statistics.median_low(load.queued for load in prefills),
         sum(load.prefill_seconds for load in prefills),
-        statistics.fmean(map(_own_use, decodes)),
+        _decode_use(decodes, sum(load.queued for load in prefills)),
     )
 
 
-def _own_use(decode: Load) -> float:
-    """A decode sets KV aside for requests that still wait for their prefill. So a starved prefill
-    fills the decodes too, and only the share of the requests that are running counts.
+def _decode_use(decodes: Sequence[Load], backlog: int) -> float:
+    """A decode sets room aside for requests that still wait for their prefill. So a starved
+    prefill fills the decodes too, and the share of its `backlog` does not count.
     """
-    held = decode.running + decode.receiving
-    use = 1.0 if decode.queued else max(decode.kv_use, held / (decode.capacity or math.inf))
-    return use * decode.running / held if held else 0.0
+
+    def use(load: Load) -> float:
+        slots = (load.running + load.receiving) / (load.capacity or math.inf)
+        return 1.0 if load.queued else max(load.kv_use, slots)
+
+    running, receiving = sum(d.running for d in decodes), sum(d.receiving for d in decodes)
+    own = running + max(0, receiving - backlog)
+    return statistics.fmean(map(use, decodes)) * own / (running + receiving) if own else 0.0
+
+
+def last_window(samples: Sequence[Sample], seconds: float) -> list[Sample]:
+    """The fewest of the latest samples that span it, or all if none do."""
+    old = (i for i, each in enumerate(samples) if samples[-1].at - each.at >= seconds)
+    return list(samples[max(old, default=0) :])
 
 
 def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shift | None:
@@ -69,11 +81,11 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
     last = samples[-1]
     if last.at - samples[0].at < bounds.window or last.at - moved_at < bounds.cooldown:
         return None
-    start = max(i for i, each in enumerate(samples) if last.at - each.at >= bounds.window)
-    found = strain(samples[start:])
+    window = last_window(samples, bounds.window)
+    found = strain(window)
     if found.starved is Role.PREFILL:
         # Long answers outlast the traffic that asked for them, so the later half says more.
-        use = statistics.fmean(each.decode_use for each in samples[(start + len(samples)) // 2 :])
+        use = statistics.fmean(each.decode_use for each in window[len(window) // 2 :])
         count = _spare(last.decodes, use, bounds.min_decode, last.prefills)
     else:
         count = _spare(last.prefills, found.prefill_busy, bounds.min_prefill, last.decodes)
