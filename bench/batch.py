@@ -69,7 +69,7 @@ def busy(folder):
     topology = harness.write_topology(folder, **model, direct={}, router={"port": 0})
     with supervised(topology) as status:
         url, samples = f"{status['workers'][0]['url']}/v1/loads", []
-        began, process = time.monotonic(), start(write_rows(folder, 400, words=16, tokens=16))
+        began, process = time.monotonic(), start(write_rows(folder, 120, words=16, tokens=16))
         while process.poll() is None:
             (load,) = json.loads(request(url))["loads"]
             samples.append(load["num_running_reqs"] + load["num_waiting_reqs"] > 0)
