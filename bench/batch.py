@@ -66,10 +66,11 @@ def throughput(folder, rows=3200):
 
 def busy(folder):
     model = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "m", "device": "cpu"}
+    model["args"] = "--dtype float32 --max-running-requests 8"  # bf16 is slow on most CPUs
     topology = harness.write_topology(folder, **model, direct={}, router={"port": 0})
     with supervised(topology) as status:
         url, samples = f"{status['workers'][0]['url']}/v1/loads", []
-        began, process = time.monotonic(), start(write_rows(folder, 120, words=16, tokens=16))
+        began, process = time.monotonic(), start(write_rows(folder, 96, words=4, tokens=8))
         while process.poll() is None:
             (load,) = json.loads(request(url))["loads"]
             samples.append(load["num_running_reqs"] + load["num_waiting_reqs"] > 0)
