@@ -1,8 +1,8 @@
 """When workers should change sides. Pure.
 
 A move needs two things for a whole window: one side is starved, and the other would still have
-slack without the workers that it gives up. After a move the flow is no smaller, so the side that
-was starved cannot pass the second test: steady traffic never moves a worker back.
+slack without the workers that it gives up. Under overload the two sides starve by turns, so to
+undo the last move takes much more slack.
 """
 
 import math
@@ -16,6 +16,7 @@ from pdserve.topology.model import Rebalance, Role
 _QUEUE = 1.0  # requests waiting for each prefill, at which prefill is starved
 _FULL = 0.9  # of the KV cache or the batch, at which decode is
 _SLACK = 0.8  # the most that a side may be left loaded by giving up workers
+_SLACK_TO_UNDO = 0.5
 _STEADY = 0.8  # the share of a window's samples that must agree
 
 
@@ -76,7 +77,9 @@ def last_window(samples: Sequence[Sample], seconds: float) -> list[Sample]:
     return list(samples[max(old, default=0) :])
 
 
-def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shift | None:
+def decide(
+    samples: Sequence[Sample], bounds: Rebalance, moved_at: float, moved_to: Role | None = None
+) -> Shift | None:
     """`samples` are in order of time, and of one unchanged set of workers."""
     last = samples[-1]
     if last.at - samples[0].at < bounds.window or last.at - moved_at < bounds.cooldown:
@@ -86,9 +89,13 @@ def decide(samples: Sequence[Sample], bounds: Rebalance, moved_at: float) -> Shi
     if found.starved is Role.PREFILL:
         # Long answers outlast the traffic that asked for them, so the later half says more.
         use = statistics.fmean(each.decode_use for each in window[len(window) // 2 :])
-        count = _spare(last.decodes, use, bounds.min_decode, last.prefills)
+        givers, floor, takers = last.decodes, bounds.min_decode, last.prefills
     else:
-        count = _spare(last.prefills, found.prefill_busy, bounds.min_prefill, last.decodes)
+        use = found.prefill_busy
+        givers, floor, takers = last.prefills, bounds.min_prefill, last.decodes
+    if moved_to not in (None, found.starved) and givers * use > _SLACK_TO_UNDO * (givers - 1):
+        return None
+    count = _spare(givers, use, floor, takers)
     return Shift(found.starved, count, found.facts) if found.starved and count else None
 
 

@@ -29,6 +29,7 @@ class _History:
     lives: object = None  # of the workers that the samples are of
     samples: list[balance.Sample] = field(default_factory=list)
     moved_at: float = -math.inf
+    moved_to: Role | None = None
     move: Request | None = None
 
 
@@ -73,7 +74,7 @@ class Balancer:
         ]
         history.samples.append(balance.sample(time.monotonic(), *sides))
         history.samples = balance.last_window(history.samples, bounds.window)
-        shift = balance.decide(history.samples, bounds, history.moved_at)
+        shift = balance.decide(history.samples, bounds, history.moved_at, history.moved_to)
         if shift and not self._is_changing(name):
             counts = {
                 role: len(side) + (shift.count if role is shift.to else -shift.count)
@@ -83,7 +84,7 @@ class Balancer:
             cause = f"rebalancing {name} to {shape} ({shift.reason})"
             move = Request(lambda wish: wish.scale(name, counts), cause, [name])
             self._submit(move)
-            history.move = move
+            history.move, history.moved_to = move, shift.to
 
     def _is_changing(self, name: str) -> bool:
         return any(request.is_about(name) for request in self._changes.pending)

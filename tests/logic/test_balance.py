@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pdserve.engine.client import Load
 from pdserve.supervisor.balance import Sample, decide, last_window, sample
-from pdserve.topology.model import Rebalance
+from pdserve.topology.model import Rebalance, Role
 
 BOUNDS = Rebalance(window=10, cooldown=20)
 
@@ -83,3 +83,10 @@ def test_a_long_window_is_kept_whole():
     for each in window(4, 4, 6, 1, seconds=700)[::5]:
         kept = last_window([*kept, each], 600)
     assert (len(kept), verdict(kept, Rebalance(window=600))) == (121, ("prefill", 2))
+
+
+def test_undoing_the_last_move_takes_more_slack():
+    tight, loose = window(5, 3, 4, 4), window(5, 3, 1, 4)
+    assert decide(tight, BOUNDS, -99, Role.DECODE).to == "decode"
+    assert decide(tight, BOUNDS, -99, Role.PREFILL) is None
+    assert decide(loose, BOUNDS, -99, Role.PREFILL).to == "decode"

@@ -135,7 +135,7 @@ def test_tp_2_and_direct_workers_agree_behind_smg_and_outlive_their_fork_server(
         ({"decode": {"args": ["--no-such-flag"]}}, "unknown-flag"),
         ({"prefill": {"tp": 2}}, "tp-does-not-divide"),  # 3 KV heads
         ({"transfer": {"force_rdma": True, "ib_device": "absent_0"}}, "ib-device-absent"),
-        ({"transfer": {"force_rdma": True, "ib_device": "auto"}}, "no-rdma"),
+        ({"transfer": {"force_rdma": True, "ib_device": "auto"}}, "rdma-unavailable"),
     ],
     ids=["flag", "tp", "device", "force_rdma"],
 )

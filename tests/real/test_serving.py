@@ -89,6 +89,11 @@ def test_a_killed_worker_comes_back_with_correct_text(deployment, undivided, id_
     assert restarts(deployment) == before | {id_: before.get(id_, 0) + 1}
 
 
+# These do not depend on the backend, and an idle NIXL worker slows everything beside it.
+on_mooncake = pytest.mark.parametrize("deployment", ["mooncake"], indirect=True, scope="module")
+
+
+@on_mooncake
 def test_a_restart_lets_a_stream_finish(deployment):
     with streaming(deployment.router_url, 40) as rest:
         deployment.restart("decode-0")
@@ -97,6 +102,7 @@ def test_a_restart_lets_a_stream_finish(deployment):
     assert done == "data: [DONE]"
 
 
+@on_mooncake
 @pytest.mark.parametrize(
     ("title", "number", "cause"),
     [

@@ -9,6 +9,8 @@ from support import ROOT, complete, family, streaming, survivors, wait_for
 
 import pdserve
 
+pytestmark = pytest.mark.slow
+
 
 def test_version_schema_and_validate(cli):
     assert cli.run("--version").stdout == f"pdserve {pdserve.__version__}\n"

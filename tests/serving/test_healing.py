@@ -26,6 +26,8 @@ import pdserve
 from pdserve.supervisor.store import Store
 from pdserve.testing import inject_fault
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"interval": 0.3, "hang": 2}
 TWO = {"count": 2}
 
@@ -93,6 +95,7 @@ def test_a_worker_that_computes_in_silence_leaves_the_router_but_is_not_killed(t
     with serve(tmp_path, decode=TWO, health=QUICK) as deployment:
         inject_fault(deployment, "decode-0", "spin")
         wait_for(lambda: "takes no steps" in worker(deployment, "decode-0").detail)
+        wait_for(lambda: not worker(deployment, "decode-0").in_router)
         assert all(complete(deployment.router_url, prompt=str(n)) for n in range(8))
         assert restarts(deployment) == {}
         os.kill(worker(deployment, "decode-0").pid, signal.SIGKILL)

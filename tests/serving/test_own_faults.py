@@ -12,6 +12,8 @@ from support import complete, family, survivors, wait_for, wait_until_gone
 
 from pdserve.host import tree
 
+pytestmark = pytest.mark.slow
+
 STRAY = {"args": "--sim-fault stray-child"}
 
 
