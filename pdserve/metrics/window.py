@@ -126,7 +126,7 @@ def _judged(model: str, readings: Sequence[Reading]) -> ModelTraffic:
     if model not in last.sides:
         direct = [a.load for a in last.answers if a.model == model and a.role is Role.DIRECT]
         if not (loads := list(filter(None, direct))):
-            return ModelTraffic(name=model, verdict="No figures", facts="a side is down or silent")
+            return ModelTraffic(name=model, verdict="No verdict", facts="a side is down or silent")
         running, queued = sum(x.running for x in loads), sum(x.queued for x in loads)
         facts = f"direct workers do both jobs; requests: {running} running, {queued} queued"
         return ModelTraffic(name=model, verdict="No sides to compare", facts=facts)
