@@ -5,16 +5,18 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 # Mooncake has one wheel for CUDA and one for the CPU, and they cannot be installed together.
 MOONCAKE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo mooncake || echo mooncake-cpu)
 SYNC := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --frozen --compile-bytecode
+ENGINE := --extra sglang --extra nixl --extra $(MOONCAKE)
+LINT := $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: run install install-core install-tests lint test test-fast
+.PHONY: run install install-core install-tests lint test test-fast test-real test-rest
 
 run: install
 	exec $(BIN)/pdserve up topologies/quickstart.yaml
 
 install: $(UV)
 	@sh launch/system-libraries.sh
-	$(SYNC) --extra sglang --extra nixl --extra $(MOONCAKE)
+	$(SYNC) $(ENGINE)
 	@$(BIN)/python -m compileall -q pdserve
 
 # No engine: enough for the simulated one. It leaves an installed engine in place.
@@ -23,22 +25,27 @@ install-core: $(UV)
 	@$(BIN)/python -m compileall -q pdserve
 
 # What the tests need beyond that: the other extras, an S3 server, a browser and some checkers.
-install-tests: install
-	$(SYNC) --inexact --extra ray --extra s3
-	@sh launch/test-tools.sh
+install-tests: $(UV)
+	@sh launch/system-libraries.sh
+	sh launch/test-tools.sh & $(SYNC) $(ENGINE) --extra ray --extra s3 && wait $$!
+	@$(BIN)/python -m compileall -q pdserve
 
 lint: install-core
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(LINT)
 
 test-fast: install-core
 	$(PYTEST) -m "not real and not slow" -n 4
 
-test: install-tests lint test-fast
-	$(PYTEST) -m "slow and not real" -n 4
+# Real SGLang runs one deployment at a time, mostly on one core. All else runs beside it.
+test: install-tests
+	$(MAKE) --jobs 2 --keep-going --output-sync test-real test-rest
+
+test-real:
 	$(PYTEST) -m real
+
+test-rest:
+	$(LINT)
+	$(PYTEST) -m "not real" -n 2 --dist worksteal
 
 .tools/bin/uv:
 	python3 -m venv .tools

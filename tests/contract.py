@@ -114,6 +114,7 @@ class EngineContract:
             )
         assert wait_for(lambda: load_of(deployment, id_).work > before.work)
 
+    @pytest.mark.slow  # it needs promtool
     def test_metrics_count_a_request_on_the_side_that_does_the_work(self, deployment):
         before = admin_get(deployment, "/metrics").text
         with streaming(deployment.router_url, 8) as rest:

@@ -3,11 +3,14 @@
 import json
 import re
 
+import pytest
 from monitoring import ALERTS, promtool, queries
 from ruamel.yaml import YAML
 from support import ROOT
 
 from pdserve.metrics.series import OWN
+
+pytestmark = pytest.mark.slow
 
 RULES = {rule["alert"]: rule for rule in YAML().load(ALERTS)["groups"][0]["rules"]}
 

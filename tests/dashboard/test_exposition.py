@@ -1,5 +1,6 @@
 """Many processes' pages as one."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from monitoring import assert_well_formed
@@ -25,6 +26,7 @@ def joined(**pages):
     return page.render()
 
 
+@pytest.mark.slow  # it needs promtool
 def test_a_family_has_one_heading_and_its_samples_stand_together():
     lines = joined(p=WORKER, d=WORKER).splitlines()
     assert lines[:2] == WORKER.splitlines()[:2]

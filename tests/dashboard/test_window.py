@@ -68,7 +68,7 @@ def test_the_bottleneck(prefill, decode, side):
 def test_a_side_that_does_not_answer_gets_no_verdict():
     silent = Answer("decode", 1, "m", Role.DECODE, True)
     rounds = [answer("prefill", queued=9), answer("decode")], [answer("prefill", queued=9), silent]
-    assert (figures(*rounds).verdict, figures(*rounds).bottleneck) == ("No figures", None)
+    assert (figures(*rounds).verdict, figures(*rounds).bottleneck) == ("No verdict", None)
 
 
 def test_past_the_last_bucket_a_quantile_is_its_bound():
