@@ -40,7 +40,7 @@ def talk(*turns):
         AZURE,
         AZURE.encode("utf-8-sig"),
         AZURE.encode("utf-16"),
-        gzip.compress(AZURE.encode()),
+        gzip.compress(AZURE.encode(), mtime=0),
         AZURE.replace("\n", "\r\n"),
         AZURE.replace(",", ";").replace("4100", "4,100"),
         AZURE.replace(",", "\t").lower(),
@@ -91,7 +91,7 @@ def test_plain_prompts(read, saved):
     [
         ("", "no requests"),
         (b"caf\xe9", "Save it as UTF-8"),
-        (gzip.compress(AZURE.encode())[:-9], "cannot read the trace"),
+        (gzip.compress(AZURE.encode(), mtime=0)[:-9], "cannot read the trace"),
         (MOONCAKE + '{"timestamp": 3000, "input_le', ":3: invalid JSON"),
         (MOONCAKE + '{"input_length": 3}', ":3: no timestamp"),
         (MOONCAKE.replace("100", "null"), ":2: a timestamp"),
