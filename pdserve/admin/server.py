@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from pdserve.admin import wire
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
+from pdserve.host.http import fits_a_header
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.tasks import first_of
 from pdserve.topology.model import LOOPBACK, http_url
@@ -18,7 +19,7 @@ from pdserve.topology.model import LOOPBACK, http_url
 
 def token() -> str:
     given = os.environ.get(wire.TOKEN_VARIABLE)
-    if given and not (given.isascii() and given.isprintable() and given == given.strip()):
+    if given and not fits_a_header(given):
         raise UsageError(f"{wire.TOKEN_VARIABLE} has a character that cannot be sent in a header")
     return given or secrets.token_urlsafe(32)
 

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Protocol
 
 from pdserve.admin.client import AdminClient
@@ -11,7 +10,7 @@ from pdserve.cli import render
 from pdserve.cli.options import print_json
 from pdserve.cli.progress import write
 from pdserve.errors import PdserveError
-from pdserve.supervisor.status import Change, Event
+from pdserve.supervisor.status import Change
 
 
 class Ask(Protocol):
@@ -38,15 +37,12 @@ def _print_events(admin: AdminClient) -> None:
     """On standard error, from now until this program ends."""
     listening = threading.Event()
 
-    def show(events: Iterator[Event]) -> None:
-        listening.set()
-        for event in events:
-            if "was rolled back" not in event.cause:  # the error will say so
-                write(2, render.event(event))
-
     def follow() -> None:
         with contextlib.suppress(Exception), admin.follow() as events:
-            show(events)
+            listening.set()
+            for event in events:
+                if "was rolled back" not in event.cause:  # the error will say so
+                    write(2, render.event(event))
         listening.set()
 
     threading.Thread(target=follow, daemon=True).start()

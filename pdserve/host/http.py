@@ -29,5 +29,9 @@ async def check(response: aiohttp.ClientResponse) -> None:
         raise RefusedError(response.status, await response.text(errors="replace"))
 
 
+def fits_a_header(secret: str) -> bool:
+    return secret.isascii() and secret.isprintable() and secret == secret.strip()
+
+
 def describe(error: BaseException) -> str:
     return str(error) or type(error).__name__

@@ -14,6 +14,7 @@ from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
 from pdserve.errors import UsageError
+from pdserve.host.http import fits_a_header
 from pdserve.host.placement import Seat, Want
 from pdserve.host.spec import ProcessSpec, python_module
 from pdserve.router.command import ROUTER, router_process
@@ -94,7 +95,7 @@ class Plan:
         public = not (self._router_host.startswith("127.") or self._router_host == "::1")
         if topology.api_key_variable:
             key = self.api_key or ""
-            if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            if not (key and fits_a_header(key)):
                 what = "has a character that cannot be sent in a header" if key else "is not set"
                 refusal = (
                     f"router.api_key: the variable {topology.api_key_variable} {what}\n"
