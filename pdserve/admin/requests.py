@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from pdserve.errors import UsageError
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Role
 from pdserve.topology.schema import MAX_MODELS, Name, RoleSection
 
@@ -37,23 +37,23 @@ class ModelAssignment(_Body):
             raise ValueError("give either num_nodes, or any of prefill, decode and direct")
         return self
 
-    def edit(self, wish: Wish) -> Wish:
+    def edit(self, spec: DeploymentSpec) -> DeploymentSpec:
         keys: dict[str, Any] = {
             str(role): section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
             for role in Role
             if (section := getattr(self, role))
         }
-        known = wish.keys(self.model_name)
+        known = spec.keys(self.model_name)
         if self.num_nodes is not None:
             keys["direct"] = {"count": self.num_nodes, "tp": known.get("direct", {}).get("tp", 1)}
         loads = any(section.get("count", 1) for section in keys.values())
         if loads and (self.source or not known):
-            keys["model"] = self._source(real=wish.file.engine == "sglang")
+            keys["model"] = self._source(real=spec.file.engine == "sglang")
         if self.revision:
             keys["revision"] = self.revision
         if self.trust_remote_code:
             keys["trust_remote_code"] = True
-        return wish.assign(self.model_name, keys)
+        return spec.assign(self.model_name, keys)
 
     def _source(self, *, real: bool) -> str:
         source = self.source or self.model_name
@@ -82,10 +82,10 @@ class AssignModels(_Body):
             raise ValueError(f"{twice} is named twice")
         return self
 
-    def edit(self, wish: Wish) -> Wish:
+    def edit(self, spec: DeploymentSpec) -> DeploymentSpec:
         for item in self.assignments:
-            wish = item.edit(wish)
-        return wish
+            spec = item.edit(spec)
+        return spec
 
 
 class Scale(_Body):

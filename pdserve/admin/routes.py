@@ -20,7 +20,7 @@ from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.state import Stop
 from pdserve.supervisor.status import Assignments, Change, Event, Status
 from pdserve.supervisor.store import find_process
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.document import from_document
 from pdserve.topology.model import Topology
 
@@ -82,9 +82,9 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         budget = {"gpu_budget": loop.plan.topology.total_gpu_budget}
         topology = from_document(budget | body.topology)
         if not by_socket(request.scope):
-            _refuse_new_trust(loop.changes.wish.file, topology)
+            _refuse_new_trust(loop.changes.spec.file, topology)
         return await commands.change(
-            loop, lambda _: Wish(topology), "apply", None, wait=wait, dry_run=dry_run
+            loop, lambda _: DeploymentSpec(topology), "apply", None, wait=wait, dry_run=dry_run
         )
 
     @api.post("/restart")

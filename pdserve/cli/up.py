@@ -72,7 +72,7 @@ def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
     from pdserve.supervisor.plan import Plan
 
     restored = restore(start.topology, store, reset=start.reset)
-    topology = restored.wish.topology
+    topology = restored.spec.topology
     with contextlib.closing(Plan(topology, dry_run=True, host_file=start.host_file)) as plan:
         plan.warnings[:0] = restored.notes
         described = plan.describe()

@@ -87,8 +87,8 @@ class Runner:
                 swept = asyncio.run(tree.end(self.store.leftovers()))
                 start, token = self._start, server.token()
                 restored = restoring.restore(start.topology, self.store, reset=start.reset)
-                with restoring.hinting(restored.wish):
-                    plan = Plan(restored.wish.topology, host_file=start.host_file)
+                with restoring.hinting(restored.spec):
+                    plan = Plan(restored.spec.topology, host_file=start.host_file)
                     stack.callback(plan.close)
                     if swept:
                         plan.warnings.append(
@@ -108,7 +108,7 @@ class Runner:
 
     async def _supervise(self, restored: restoring.Restored, plan: Plan, token: str) -> Status:
         async with http.local_session() as session, self._notifier.beating():
-            loop = Loop(restored.wish, plan, self.store, session, self._hear)
+            loop = Loop(restored.spec, plan, self.store, session, self._hear)
             loop.unfinished = restored.unfinished
             for warning in (*restored.notes, *plan.warnings):
                 loop.warn(warning)

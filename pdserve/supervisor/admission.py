@@ -3,7 +3,7 @@
 from pdserve.diagnosis import catalogue
 from pdserve.errors import ConflictError
 from pdserve.supervisor.site import Site
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Topology
 from pdserve.topology.rules import some
 
@@ -23,7 +23,7 @@ _FIXED = {
 }
 
 
-def check(before: Wish, after: Wish, site: Site) -> None:
+def check(before: DeploymentSpec, after: DeploymentSpec, site: Site) -> None:
     """Raises `ConflictError`, or `TopologyError` if `after` is malformed."""
     _same_host(before.file, after.file)
     catalogue.known_codes(after.file.waive)
@@ -39,8 +39,8 @@ def check(before: Wish, after: Wish, site: Site) -> None:
             )
     kinds = {
         (model.model_name, bool(model.direct_workers), bool(model.prefill_workers))
-        for wish in (before, after)
-        for model in wish.topology.models
+        for spec in (before, after)
+        for model in spec.topology.models
     }
     pinned = topology.router_pinned and topology.router_implementation == "sglang-router"
     if pinned and len(kinds) > 1:
@@ -58,7 +58,7 @@ def _same_host(old: Topology, new: Topology) -> None:
         )
 
 
-def _arithmetic(before: Wish, after: Wish, site: Site) -> None:
+def _arithmetic(before: DeploymentSpec, after: DeploymentSpec, site: Site) -> None:
     """What asks for no more than before is let through, so that one can scale down to fit."""
     file, ranks = after.file, after.ranks()
     room, needed = site.room(file), sum(ranks.values())

@@ -82,7 +82,7 @@ class Balancer:
             }
             shape = ", ".join(f"{count} {role}" for role, count in counts.items())
             cause = f"rebalancing {name} to {shape} ({shift.reason})"
-            move = Request(lambda wish: wish.scale(name, counts), cause, [name])
+            move = Request(lambda spec: spec.scale(name, counts), cause, [name])
             self._submit(move)
             history.move, history.moved_to = move, shift.to
 

@@ -1,6 +1,6 @@
 """Changes to a serving deployment: admits them, steps towards them, and rolls them back.
 
-A request is an edit of the wish. The goal is the last settled wish with every pending edit
+A request is an edit of the spec. The goal is the last settled spec with every pending edit
 applied, so requests that arrive together are carried out together. One whose new worker fails is
 dropped, which leaves a goal without it.
 """
@@ -19,10 +19,10 @@ from pdserve.supervisor.fleet import Add, Member, Remove, Step
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.state import Desired, Observed, Transition, Unit
 from pdserve.supervisor.states import DeploymentState, State
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Topology
 
-Edit = Callable[[Wish], Wish]
+Edit = Callable[[DeploymentSpec], DeploymentSpec]
 
 MAX_PENDING = 256
 
@@ -55,45 +55,45 @@ class Failure:
 class Changes:
     def __init__(
         self,
-        wish: Wish,
+        spec: DeploymentSpec,
         plan: Plan,
         desired: Desired,
         observed: Observed,
-        store: Callable[[Wish, Wish], object],
+        store: Callable[[DeploymentSpec, DeploymentSpec], object],
     ) -> None:
         """`store` is given what has been proved, and the goal."""
         self.active = False  # there may be something to do
-        self.wish = self._settled = wish
+        self.spec = self._settled = spec
         self.pending: list[Request] = []
         self.failures: list[Failure] = []
         self._dropped: list[Request] = []  # told once the rollback is over
         self._plan, self._desired, self._observed, self._store = plan, desired, observed, store
-        self._router_args = wish.topology.router_args
-        self._aim(wish)
+        self._router_args = spec.topology.router_args
+        self._aim(spec)
 
-    def admit(self, edit: Edit) -> Wish:
+    def admit(self, edit: Edit) -> DeploymentSpec:
         """The goal as it would be. Raises if it cannot be had."""
         observed = self._observed
         if not observed.served or self._desired.stop:
             raise ConflictError(f"the deployment is {observed.state}\n  Wait until it is ready.")
         if len(self.pending) >= MAX_PENDING:
             raise ConflictError(f"{MAX_PENDING} changes are pending\n  Wait until they are done.")
-        wish = edit(self.wish)
-        admission.check(self.wish, wish, self._plan.site)
-        return wish
+        spec = edit(self.spec)
+        admission.check(self.spec, spec, self._plan.site)
+        return spec
 
     def submit(self, request: Request) -> None:
-        wish = self.admit(request.edit)
+        spec = self.admit(request.edit)
         self.pending.append(request)
         self.failures = [each for each in self.failures if not request.is_about(each.model)]
         self._note(request.cause)
-        self._aim(wish)
+        self._aim(spec)
         self._save()
         self.active = True
 
-    def _aim(self, wish: Wish) -> None:
-        topology = wish.topology
-        self.wish, self._plan.topology = wish, topology
+    def _aim(self, spec: DeploymentSpec) -> None:
+        topology = spec.topology
+        self.spec, self._plan.topology = spec, topology
         self._wanted = recipes.wanted(topology)
         self._desired.timeouts, self._desired.health = topology.timeouts, topology.health
         self._desired.pools = frozenset(want.recipe.pool for want in self._wanted)
@@ -109,7 +109,7 @@ class Changes:
 
     @property
     def _room(self) -> fleet.Room:
-        return self._plan.site.room(self.wish.topology)
+        return self._plan.site.room(self.spec.topology)
 
     def advance(self) -> list[m.Action]:
         """The loop calls this whenever `reconcile` has nothing more to do."""
@@ -178,30 +178,30 @@ class Changes:
 
     def _drop(self, model: str | None, why: str, culprit: str | None = None) -> bool:
         """Gives up the requests about a model, and those that made sense only after them."""
-        kept, wish = [], self._settled
+        kept, spec = [], self._settled
         for request in self.pending:
             try:
                 if model is None or request.is_about(model):
                     raise ChangeError(f"{request.cause} failed, and was rolled back: {why}")
-                edited = request.edit(wish)
-                admission.check(wish, edited, self._plan.site)
+                edited = request.edit(spec)
+                admission.check(spec, edited, self._plan.site)
             except (ChangeError, UsageError) as error:
                 request.error, request.culprit = ChangeError(str(error)), culprit
                 self._dropped.append(request)
                 self._observed.journal.append(Transition("deployment", "warning", str(error)))
             else:
-                wish = edited
+                spec = edited
                 kept.append(request)
         if len(kept) == len(self.pending):
             return False
         self.pending = kept
-        self._aim(wish)
+        self._aim(spec)
         self._save()
         return True
 
     def _steer_router(self) -> list[m.Action]:
         """sglang-router gives way to smg only once a worker that it cannot serve is up."""
-        observed, plan, goal = self._observed, self._plan, self.wish.topology
+        observed, plan, goal = self._observed, self._plan, self.spec.topology
         router, ending = observed.router, self._desired.replace
         renewed = router.life > ending.get(ROUTER, -1)
         new_args = self._router_args != self._settled.topology.router_args
@@ -209,7 +209,7 @@ class Changes:
             router.state is State.FAILED or (router.state is State.BACKOFF and new_args)
         ):
             self._drop(None, f"the router {router.cause}")
-            goal = self.wish.topology
+            goal = self.spec.topology
         if observed.only and not plan.only and renewed:
             return [m.Widen()]
         strangers = (unit.usable and unit.kind != plan.only for unit in observed.workers)
@@ -221,12 +221,12 @@ class Changes:
             self._router_args, ending[ROUTER] = goal.router_args, router.life
         return []
 
-    def _router_serves(self, wish: Wish) -> bool:
+    def _router_serves(self, spec: DeploymentSpec) -> bool:
         """Under load its proof takes long, so that is awaited only for a new model or an outage."""
         observed, router = self._observed, self._observed.router
         if router.life <= self._desired.replace.get(ROUTER, -1):
             return False
-        was, now = ({m.model_name for m in w.topology.models} for w in (self._settled, wish))
+        was, now = ({m.model_name for m in w.topology.models} for w in (self._settled, spec))
         in_no_doubt = now <= was and observed.state is DeploymentState.READY
         proved = in_no_doubt or bool(observed.proofs[ROUTER,].ok)
         hopeless = bool(observed.workers) and all(map(observed.stranded, observed.workers))
@@ -245,16 +245,16 @@ class Changes:
             return any(map(request.is_about, unsettled))
 
         before = len(self.pending)
-        if not unsettled and self._router_serves(self.wish):
-            self._settled, self.active = self.wish, False
+        if not unsettled and self._router_serves(self.spec):
+            self._settled, self.active = self.spec, False
             self._tell([*self.pending, *self._dropped])
         for request in list(self.pending) if unsettled else ():
             earlier = self.pending[: self.pending.index(request)]
             if not (waits(request) or any(map(request.overlaps, earlier))):
                 with contextlib.suppress(UsageError):
-                    wish = request.edit(self._settled)
-                    if wish.topology and self._router_serves(wish):
-                        self._settled = wish
+                    spec = request.edit(self._settled)
+                    if spec.topology and self._router_serves(spec):
+                        self._settled = spec
                         self._tell([request])
         if self._router_serves(self._settled):
             self._tell([request for request in self._dropped if not waits(request)])
@@ -264,7 +264,7 @@ class Changes:
                 self._note("every change is done")
 
     def _save(self) -> None:
-        self._store(self._settled, self.wish)
+        self._store(self._settled, self.spec)
 
     def abandon(self) -> None:
         for request in self.pending:

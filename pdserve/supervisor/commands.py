@@ -50,7 +50,7 @@ def _is_back(loop: Loop, id_: str, old_life: int) -> bool:
 
 
 def only_model(loop: Loop) -> str:
-    names = [model.model_name for model in loop.changes.wish.topology.models]
+    names = [model.model_name for model in loop.changes.spec.topology.models]
     if len(names) != 1:
         raise UsageError(f"name the model to scale\n  There are: {', '.join(names) or 'none'}.")
     return names[0]
@@ -71,7 +71,7 @@ async def change(
         survey = await asyncio.to_thread(site.survey)
         site.update(survey, {gpu for w in loop.plan.workers.values() for gpu in w.spec.gpu_ids})
     goal = changes.admit(edit).topology
-    lines = differences(changes.wish.topology, goal)
+    lines = differences(changes.spec.topology, goal)
     rehearsal = changes.rehearse(goal)
     steps, down = rehearsal.steps, rehearsal.down
     if rehearsal.missing and not site.setting.lost:
@@ -85,7 +85,7 @@ async def change(
     ]
     warnings += [
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"
-        for name in sorted(recipes.repooled(changes.wish.topology, goal) - down)
+        for name in sorted(recipes.repooled(changes.spec.topology, goal) - down)
     ]
     if not dry_run:
         summary = "; ".join(line.removeprefix("~ ") for line in lines[:4]) + (

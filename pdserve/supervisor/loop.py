@@ -32,7 +32,7 @@ from pdserve.supervisor.status import Status
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import Background
 from pdserve.supervisor.transports import Transports
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 
 _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
 
@@ -40,7 +40,7 @@ _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
 class Loop:
     def __init__(
         self,
-        wish: Wish,
+        spec: DeploymentSpec,
         plan: Plan,
         store: Store,
         session: aiohttp.ClientSession,
@@ -48,10 +48,12 @@ class Loop:
     ) -> None:
         self.plan, self.store = plan, store
         self.admin_url: str | None = None
-        self.unfinished: Wish | None = None  # the goal of the last run, if it did not get there
+        self.unfinished: DeploymentSpec | None = (
+            None  # the goal of the last run, if it did not get there
+        )
         self.observed = Observed(only=plan.only)
         self._desired = Desired()
-        self.changes = Changes(wish, plan, self._desired, self.observed, self._remember)
+        self.changes = Changes(spec, plan, self._desired, self.observed, self._remember)
         self._queue: asyncio.Queue[m.Event | Callable[[], object] | BaseException] = asyncio.Queue()
         post = self._queue.put_nowait
         self._tasks = Background(crashed=post)
@@ -107,7 +109,7 @@ class Loop:
         if not task.cancelled() and (error := task.exception()):
             self._queue.put_nowait(error)
 
-    def _remember(self, proved: Wish, goal: Wish) -> None:
+    def _remember(self, proved: DeploymentSpec, goal: DeploymentSpec) -> None:
         """A file that is being applied counts only once it is proved."""
         pending = goal.record() if goal != proved and goal.file is proved.file else None
         try:
@@ -117,7 +119,7 @@ class Loop:
 
     def _resume(self) -> None:
         """What no longer holds is forgotten only now, and what was under way is tried again."""
-        self._remember(self.changes.wish, self.changes.wish)
+        self._remember(self.changes.spec, self.changes.spec)
         if unfinished := self.unfinished:
             try:
                 self.submit(Request(lambda _: unfinished, "resuming the last run's change", None))

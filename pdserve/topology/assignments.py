@@ -16,7 +16,7 @@ _SHAPE = ("count", "tp", "gpus")
 
 
 @dataclass(frozen=True)
-class Wish:
+class DeploymentSpec:
     file: Topology
     # By served name, the keys that win over the file's. No workers means that it is unloaded.
     assigned: Mapping[str, Keys] = field(default_factory=dict)

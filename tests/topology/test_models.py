@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import EXAMPLES
 
 import pdserve
-from pdserve.topology.assignments import Wish
+from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.difference import differences
 from pdserve.topology.document import from_document, to_document
 from pdserve.topology.model import Role
@@ -107,7 +107,7 @@ def test_a_topology_survives_being_written_out(load):
 
 def test_a_model_that_is_assigned_gets_the_hosts_environment_but_not_anothers_arguments():
     file = from_document(ONE | {"env": {"HF_TOKEN": "t"}, "args": "--x", "trust_remote_code": True})
-    first, new = Wish(file).assign("n", {"model": "org/n", "direct": {}}).topology.models
+    first, new = DeploymentSpec(file).assign("n", {"model": "org/n", "direct": {}}).topology.models
     assert (first.extra_server_args, first.trust_remote_code) == (("--x",), True)
     assert (new.extra_server_args, new.trust_remote_code) == ((), False)
     assert dict(new.env) == {"HF_TOKEN": "t"}
@@ -115,8 +115,8 @@ def test_a_model_that_is_assigned_gets_the_hosts_environment_but_not_anothers_ar
 
 def test_listed_gpus_move_with_a_worker_that_changes_sides():
     file = {"prefill": {"count": 2, "gpus": [4, 5]}, "decode": {"count": 2, "gpus": [6, 7]}}
-    wish = Wish(from_document(ONE | file)).scale("m", {Role.PREFILL: 3, Role.DECODE: 1})
-    assert [w.gpu_id for w in wish.topology.workers if w.pinned] == [4, 5, 7, 6]
+    spec = DeploymentSpec(from_document(ONE | file)).scale("m", {Role.PREFILL: 3, Role.DECODE: 1})
+    assert [w.gpu_id for w in spec.topology.workers if w.pinned] == [4, 5, 7, 6]
 
 
 @pytest.mark.parametrize(
@@ -129,9 +129,11 @@ def test_listed_gpus_move_with_a_worker_that_changes_sides():
     ],
 )
 def test_an_assignment_holds_until_the_file_reshapes_that_model(edit, holds):
-    wish = Wish(from_document(ONE)).scale("m", {Role.PREFILL: 1})
-    record = wish.assign("n", {"model": "org/n", "direct": {}}).record()
-    restored, outdated = Wish.restore(from_document(ONE | edit), json.loads(json.dumps(record)))
+    spec = DeploymentSpec(from_document(ONE)).scale("m", {Role.PREFILL: 1})
+    record = spec.assign("n", {"model": "org/n", "direct": {}}).record()
+    restored, outdated = DeploymentSpec.restore(
+        from_document(ONE | edit), json.loads(json.dumps(record))
+    )
     kept, other = restored.topology.models
     assert (len(kept.prefill_workers), outdated) == ((1, []) if holds else (2, ["m"]))
     assert kept.extra_server_args == tuple(edit.get("args", "").split())
@@ -144,17 +146,20 @@ shapes = st.sampled_from([(0, 0, 0), (0, 0, 1), (0, 0, 2), (1, 1, 0), (2, 1, 1)]
 @given(st.lists(st.tuples(st.sampled_from("mab"), shapes, st.booleans()), max_size=6))
 def test_the_last_word_on_each_model_counts_and_is_restored(edits):
     file = from_document(ONE | {"gpu_budget": 16})
-    wish, expected = Wish(file), {"m": (2, 2, 0)}
+    spec, expected = DeploymentSpec(file), {"m": (2, 2, 0)}
     for name, shape, by_scale in edits:
         counts = dict(zip(Role, shape, strict=True))
-        if by_scale and wish.knows(name):
-            wish = wish.scale(name, counts)
+        if by_scale and spec.knows(name):
+            spec = spec.scale(name, counts)
         else:
-            wish = wish.assign(name, {"model": "x"} | {r: {"count": n} for r, n in counts.items()})
+            spec = spec.assign(name, {"model": "x"} | {r: {"count": n} for r, n in counts.items()})
         expected[name] = shape
-    found = {m.model_name: tuple(len(m.workers_of(r)) for r in Role) for m in wish.topology.models}
+    found = {m.model_name: tuple(len(m.workers_of(r)) for r in Role) for m in spec.topology.models}
     assert found == {name: shape for name, shape in expected.items() if any(shape)}
-    assert Wish.restore(file, json.loads(json.dumps(wish.record())))[0].topology == wish.topology
+    assert (
+        DeploymentSpec.restore(file, json.loads(json.dumps(spec.record())))[0].topology
+        == spec.topology
+    )
 
 
 def test_a_difference_names_what_changed_but_no_value_that_may_be_secret():
@@ -170,8 +175,8 @@ def test_a_difference_names_what_changed_but_no_value_that_may_be_secret():
 def test_trust_never_passes_to_another_source(top):
     item = {"model": "org/a", "revision": "v1", "direct": {}, "trust_remote_code": True}
     file = from_document({"models": [item], "trust_remote_code": top})
-    wish = Wish(file).assign("a", {"model": "x/a", "direct": {}})
-    wish = wish.assign("b", {"model": "x/b", "direct": {}})
-    for each in (wish, Wish.restore(file, wish.record())[0]):
+    spec = DeploymentSpec(file).assign("a", {"model": "x/a", "direct": {}})
+    spec = spec.assign("b", {"model": "x/b", "direct": {}})
+    for each in (spec, DeploymentSpec.restore(file, spec.record())[0]):
         assert {(m.trust_remote_code, m.revision) for m in each.topology.models} == {(False, None)}
-    assert Wish(file).scale("a", {Role.DIRECT: 2}).topology.models[0].trust_remote_code
+    assert DeploymentSpec(file).scale("a", {Role.DIRECT: 2}).topology.models[0].trust_remote_code
