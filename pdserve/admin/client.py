@@ -13,6 +13,7 @@ from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
 from pdserve.supervisor.status import Assignment, Assignments, Change, Event, Status
 from pdserve.supervisor.store import Store
+from pdserve.topology.roles import Role
 
 if TYPE_CHECKING:
     from pdserve.topology.model import Topology
@@ -64,7 +65,8 @@ class AdminClient:
         wait: bool = True,
         dry_run: bool = False,
     ) -> Change:
-        body = {"model_name": model, "prefill": prefill, "decode": decode, "direct": direct}
+        given = locals()
+        body = {"model_name": model} | {str(role): given[role] for role in Role}
         return self._change("scale", body, wait, dry_run)
 
     def apply(self, topology: "Topology", *, wait: bool = True, dry_run: bool = False) -> Change:

@@ -1,15 +1,17 @@
 """The bodies of the admin API's requests, and the edit that each asks for."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from pdserve.errors import UsageError
 from pdserve.topology.assignments import DeploymentSpec
-from pdserve.topology.model import Role
-from pdserve.topology.schema import MAX_MODELS, Name, RoleSection
+from pdserve.topology.model import MAX_MODELS
+from pdserve.topology.roles import Role, listed
+from pdserve.topology.schema import Name, RoleSection
 
 Count = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
 
@@ -18,23 +20,37 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
 
-class ModelAssignment(_Body):
-    """The whole shape of one model: `num_nodes`, or else its roles as in a topology file."""
+B = TypeVar("B", bound=_Body)
 
+
+def _with_roles(kind: Any) -> Callable[[type[B]], type[B]]:
+    """Adds an optional field for each role."""
+
+    def add(body: type[B]) -> type[B]:
+        fields: dict[str, Any] = {str(role): (kind | None, None) for role in Role}
+        return create_model(body.__name__, __base__=body, __doc__=body.__doc__, **fields)
+
+    return add
+
+
+@_with_roles(RoleSection)
+class _ModelWorkers(_Body):
     model_name: Name = Field(description="The served name. For a new model, also its source.")
     num_nodes: Count | None = Field(None, description="Direct workers. 0 unloads the model.")
     source_type: Literal["huggingface", "local"] | None = None
     source: Name | None = Field(None, description="A hub id or a folder, if not `model_name`.")
     revision: Name | None = None
-    prefill: RoleSection | None = None
-    decode: RoleSection | None = None
-    direct: RoleSection | None = None
+
+
+class ModelAssignment(_ModelWorkers):
+    """The whole shape of one model: `num_nodes`, or else its roles as in a topology file."""
+
     trust_remote_code: bool = Field(False, description="Only if the topology file allows it.")
 
     @model_validator(mode="after")
-    def _one_shape(self) -> Self:
+    def _one_layout(self) -> Self:
         if (self.num_nodes is None) != any(getattr(self, role) for role in Role):
-            raise ValueError("give either num_nodes, or any of prefill, decode and direct")
+            raise ValueError(f"give either num_nodes, or any of {listed('and')}")
         return self
 
     def edit(self, spec: DeploymentSpec) -> DeploymentSpec:
@@ -88,13 +104,11 @@ class AssignModels(_Body):
         return spec
 
 
+@_with_roles(Count)
 class Scale(_Body):
     """A role that is left out stays as it is."""
 
     model_name: Name | None = Field(None, description="Default: the only model.")
-    prefill: Count | None = None
-    decode: Count | None = None
-    direct: Count | None = None
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -103,7 +117,7 @@ class Scale(_Body):
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
         if not self.counts:
-            raise ValueError("give a count for prefill, decode or direct")
+            raise ValueError(f"give a count for {listed('or')}")
         return self
 
 

@@ -4,13 +4,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pdserve.cli.options import Decode, DryRun, Json, Name, NoWait, Prefill, print_json
+from pdserve.cli.options import DryRun, Json, Name, NoWait, print_json
+from pdserve.cli.role_flags import role_flags
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
     from pdserve.supervisor.status import Status
 
 
+@role_flags(before="tp")
 def run(
     model: Annotated[
         str | None,
@@ -22,8 +24,6 @@ def run(
             "--direct", "--nodes", min=0, metavar="N", help="Undivided workers. 0 unloads it."
         ),
     ] = None,
-    prefill: Prefill = None,
-    decode: Decode = None,
     tp: Annotated[int | None, typer.Option(min=1, metavar="N", help="GPUs per worker.")] = None,
     served: Annotated[
         str | None, typer.Option("--as", metavar="NAME", help="The served name, if not MODEL.")
@@ -32,6 +32,7 @@ def run(
     dry_run: DryRun = False,
     no_wait: NoWait = False,
     as_json: Json = False,
+    **counts: int | None,
 ) -> None:
     """Load, reshape or unload a model while the others serve, or list the assignments.
 
@@ -41,7 +42,7 @@ def run(
     from pdserve.service import remote
     from pdserve.supervisor.store import Store
 
-    counts = {"prefill": prefill, "decode": decode, "direct": direct}
+    counts["direct"] = direct
     given = {role: count for role, count in counts.items() if count is not None}
     if model is None and (given or tp or served):
         raise UsageError("name a model\n  Such as: pdserve assign Qwen/Qwen3-8B --direct 2")

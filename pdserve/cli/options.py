@@ -27,9 +27,6 @@ HostFile = Annotated[
         metavar="FILE", readable=False, help="Output of `doctor --json`, in place of this machine."
     ),
 ]
-Prefill = Annotated[int | None, typer.Option(min=0, metavar="N", help="Prefill workers.")]
-Decode = Annotated[int | None, typer.Option(min=0, metavar="N", help="Decode workers.")]
-Direct = Annotated[int | None, typer.Option(min=0, metavar="N", help="Undivided workers.")]
 Engine = Annotated[str | None, typer.Option(metavar="sglang|simulated", help="Overrides the file.")]
 
 

@@ -9,10 +9,10 @@ from typing import Self
 
 from pdserve.errors import ConflictError, UsageError
 from pdserve.topology import document
-from pdserve.topology.document import Keys
+from pdserve.topology.keys import Keys
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
 
-_SHAPE = ("count", "tp", "gpus")
+_LAYOUT = ("count", "tp", "gpus")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class DeploymentSpec:
         if patch is None:
             return item
         roles = {
-            str(role): {k: v for k, v in item.get(role, {}).items() if k not in (*_SHAPE, "ep")}
+            str(role): {k: v for k, v in item.get(role, {}).items() if k not in (*_LAYOUT, "ep")}
             | _ep_that_fits(item.get(role, {}), patch[role])
             | patch[role]
             for role in Role
@@ -62,7 +62,7 @@ class DeploymentSpec:
         return {"name": name} | item | patch | roles
 
     def assign(self, name: str, keys: Keys) -> Self:
-        """`keys` give its whole shape: a role that they leave out has no workers."""
+        """`keys` give its whole layout: a role that they leave out has no workers."""
         in_file = self._in_file.get(name, {})
         if keys.get("model") not in (None, self.keys(name).get("model")):
             keys = {"trust_remote_code": False, "revision": None} | keys  # they were another's
@@ -137,8 +137,8 @@ class DeploymentSpec:
     def _fingerprint(self, name: str) -> str | None:
         if (item := self._in_file.get(name)) is None:
             return None
-        shape = [[item.get(role, {}).get(key) or None for key in _SHAPE] for role in Role]
-        return hashlib.sha256(json.dumps([item["model"], shape]).encode()).hexdigest()[:16]
+        layout = [[item.get(role, {}).get(key) or None for key in _LAYOUT] for role in Role]
+        return hashlib.sha256(json.dumps([item["model"], layout]).encode()).hexdigest()[:16]
 
 
 def _ep_that_fits(in_file: Keys, patch: Keys) -> Keys:

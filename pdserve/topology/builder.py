@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from typing import Any
 
 from pdserve.errors import Problem
+from pdserve.topology import keys
 from pdserve.topology.model import Role, SingleNodeTopology
 from pdserve.topology.rules import Violation
 from pdserve.topology.validate import validate
@@ -12,22 +14,14 @@ from pdserve.topology.yaml_file import dotted
 
 # Where each argument stands in a topology file. Both go through the same schema and rules.
 _KEYS = {
-    "model_path": "model",
-    "model_name": "name",
+    **{node.attribute: name for name, node in keys.walk(keys.OWN | keys.SHARED | keys.HOST)},
     **{f"{role}_worker_count": f"{role}.count" for role in Role},
     **{f"{role}_tp_size": f"{role}.tp" for role in Role},
     **{f"{role}_gpu_ids": f"{role}.gpus" for role in Role},
     **{f"{role}_extra_server_args": f"{role}.args" for role in Role},
     **{f"{role}_port_base": f"ports.{role}" for role in (*Role, "bootstrap")},
-    "extra_server_args": "args",
-    "total_gpu_budget": "gpu_budget",
     "host": "router.host",
-    "router_port": "router.port",
-    "transfer_backend": "transfer.backend",
-    "force_rdma": "transfer.force_rdma",
-    "ib_device": "transfer.ib_device",
 }
-_ARGUMENTS = {key: argument for argument, key in _KEYS.items()}
 
 
 def build_single_node_topology(
@@ -72,11 +66,12 @@ def build_single_node_topology(
     arguments = dict(locals()) | {"env": env or {}}
     data: dict[str, Any] = {}
     for argument, value in arguments.items():
-        section, _, key = _KEYS.get(argument, argument).rpartition(".")
+        section, _, key = _KEYS[argument].rpartition(".")
         (data.setdefault(section, {}) if section else data)[key] = value
     return validate(data, _by_argument).models[0]
 
 
 def _by_argument(violation: Violation) -> Problem:
     key = dotted(violation.path)
-    return Problem(_ARGUMENTS.get(key, key), violation.message, violation.fix)
+    arguments = {_KEYS[name]: name for name in signature(build_single_node_topology).parameters}
+    return Problem(arguments.get(key, key), violation.message, violation.fix)

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pdserve.topology.document import Keys, host_keys, model_keys
+from pdserve.topology import keys
+from pdserve.topology.declaration import Section
+from pdserve.topology.document import host_keys, model_keys
+from pdserve.topology.keys import Keys, Tree
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
 
 
-def shape(model: SingleNodeTopology) -> str:
+def _layout(model: SingleNodeTopology) -> str:
     sides = ((role, model.workers_of(role)) for role in Role)
     return ", ".join(
         f"{len(workers)} {role}" + (f" x tp {tp}" if (tp := workers[0].tp_size) > 1 else "")
@@ -18,36 +21,40 @@ def shape(model: SingleNodeTopology) -> str:
 
 def differences(old: Topology, new: Topology) -> list[str]:
     was, now = ({model.model_name: model for model in each.models} for each in (old, new))
-    lines = [f"- {name}: {shape(model)}" for name, model in was.items() if name not in now]
+    lines = [f"- {name}: {_layout(model)}" for name, model in was.items() if name not in now]
     for name, model in now.items():
         if name in was:
-            changed = _changed(model_keys(was[name]), model_keys(model), "")
+            changed = _changed(model_keys(was[name]), model_keys(model))
             lines += [f"~ {name}: {line}" for line in changed]
         else:
-            lines.append(f"+ {name}: {shape(model)}")
-    return lines + [f"~ {line}" for line in _changed(host_keys(old), host_keys(new), "")]
+            lines.append(f"+ {name}: {_layout(model)}")
+    return lines + [f"~ {line}" for line in _changed(host_keys(old), host_keys(new))]
 
 
-def _changed(old: Keys, new: Keys, at: str) -> Iterator[str]:
+def _changed(old: Keys, new: Keys, tree: Tree = keys.FILE, at: str = "") -> Iterator[str]:
     for key in old | new:
         before, after = old.get(key), new.get(key)
         if before == after:
             continue
-        if key == "env":
-            before, after = before or {}, after or {}
-            names = [name for name in before | after if before.get(name) != after.get(name)]
-            yield f"{at}env differs in {', '.join(names)}"
-        elif key == "args":
-            before, after = _flags(before or []), _flags(after or [])
-            names = [name for name in before | after if before.get(name) != after.get(name)]
-            yield f"{at}args differ in {', '.join(names) or 'their order'}"
-        elif isinstance(before, dict) or isinstance(after, dict):
+        if isinstance(node := tree[key], Section):
+            if False in (before, after):
+                yield f"{at}{key} {'off -> on' if before is False else 'on -> off'}"
             absent = (
                 {"count": 0, "tp": (before or after or {}).get("tp")} if key in list(Role) else {}
             )
-            yield from _changed(absent | (before or {}), absent | (after or {}), f"{at}{key}.")
+            before, after = absent | (before or {}), absent | (after or {})
+            yield from _changed(before, after, keys.by_name(node.keys), f"{at}{key}.")
+        elif node.kind == "variables":
+            yield f"{at}{key} differs in {_differing(before or {}, after or {})}"
+        elif node.kind == "arguments":
+            flags = _differing(_flags(before or []), _flags(after or []))
+            yield f"{at}{key} differ in {flags or 'their order'}"
         else:
             yield f"{at}{key} {_shown(before)} -> {_shown(after)}"
+
+
+def _differing(old: Keys, new: Keys) -> str:
+    return ", ".join(name for name in old | new if old.get(name) != new.get(name))
 
 
 def _flags(words: list[str]) -> dict[str, list[str]]:

@@ -1,74 +1,69 @@
 """How the models of a topology must fit on their host, and beside each other."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from pdserve.topology import reserved
-from pdserve.topology.layout import explicit_gpus
-from pdserve.topology.model import Role, WorkerSpec
-from pdserve.topology.rules import Violation, check_arguments, of_roles, some
-from pdserve.topology.schema import ModelSection, TopologyFile
+from pdserve.topology.keys import Keys
+from pdserve.topology.model import Topology
+from pdserve.topology.numbering import explicit_gpus
+from pdserve.topology.roles import ROLES, Role
+from pdserve.topology.rules import Draft, Violation, check_arguments, of_roles, some
 from pdserve.topology.yaml_file import KeyPath
 
 MAX_NAME_BYTES = 160  # it is part of the name of a log file
 
 
-@dataclass(frozen=True)
-class Entry:
-    at: KeyPath  # where its keys stand: () or ("models", index)
-    model: ModelSection
-    workers: Sequence[WorkerSpec]
+def check(host: Topology, drafts: Sequence[Draft], given: Keys) -> Iterator[Violation]:
+    """`given` has the keys that the user wrote."""
+    yield from _names(drafts)
+    yield from _budget(host, drafts, given)
+    yield from _gpu_lists(host, drafts)
+    yield from _ports(host, given)
+    yield from check_arguments(("router", "args"), host.router_args, reserved.ROUTER_FLAGS)
+    yield from _launch(host, drafts, given)
 
 
-def check(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]:
-    yield from _names(entries)
-    yield from _budget(file, entries)
-    yield from _gpu_lists(file, entries)
-    yield from _ports(file, [worker for entry in entries for worker in entry.workers])
-    yield from check_arguments(("router", "args"), file.router.args, reserved.ROUTER_FLAGS)
-    yield from _launch(file, entries)
-
-
-def needs_smg(entries: Sequence[Entry]) -> bool:
+def needs_smg(host: Topology) -> bool:
     """sglang-router ignores the model's name, and is either split or undivided."""
-    kinds = {(e.at, worker.role is Role.DIRECT) for e in entries for worker in e.workers}
-    return len(kinds) > 1
+    models = enumerate(host.models)
+    return len({(n, not ROLES[w.role].peer) for n, model in models for w in model.workers}) > 1
 
 
-def _names(entries: Sequence[Entry]) -> Iterator[Violation]:
+def _names(drafts: Sequence[Draft]) -> Iterator[Violation]:
     seen = set()
-    for entry in (entry for entry in entries if entry.at):
-        name = entry.model.served_name
-        path = (*entry.at, "name" if entry.model.name else "model")
+    for draft in (draft for draft in drafts if draft.at):
+        name = draft.model.model_name
+        path = (*draft.at, "name" if draft.named else "model")
         if name in seen:
             fix = "Give each its own `name`: requests are routed by it."
-            yield Violation(path, f"two models are named {name}", fix, ((*entry.at, "model"),))
+            yield Violation(path, f"two models are named {name}", fix, ((*draft.at, "model"),))
         if len(name.encode()) + 2 * (name.count("/") + name.count("%")) > MAX_NAME_BYTES:
             message = f"the served name is over the limit of {MAX_NAME_BYTES} bytes"
             yield Violation(path, message, "Give it a shorter `name`.")
         seen.add(name)
 
 
-def _budget(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]:
-    used = [(e, role, s) for e in entries for role in Role if (s := e.model.role(role)).count]
-    if file.share_gpus:
-        for entry, role, section in used:
-            if section.tp > file.gpu_budget:
+def _budget(host: Topology, drafts: Sequence[Draft], given: Keys) -> Iterator[Violation]:
+    budget = host.total_gpu_budget
+    used = [(d, role, spec) for d in drafts for role, spec in d.roles.items() if spec.count]
+    if host.share_gpus:
+        for draft, role, spec in used:
+            if spec.tp > budget:
                 yield Violation(
-                    (*entry.at, str(role), "tp"),
-                    f"tp {section.tp} is over the budget of {file.gpu_budget}",
+                    (*draft.at, str(role), "tp"),
+                    f"tp {spec.tp} is over the budget of {budget}",
                     "Workers can share a GPU, but the ranks of one worker cannot.",
                     (("gpu_budget",),),
                     no_room=True,
                 )
-    elif (needed := sum(s.count * s.tp for _, _, s in used)) > file.gpu_budget:
+    elif (needed := sum(s.count * s.tp for _, _, s in used)) > budget:
         terms = " + ".join(
-            f"{s.count} {entry.workers[0].prefix}{role} x tp {s.tp}" for entry, role, s in used
+            f"{s.count} {draft.model.workers[0].prefix}{role} x tp {s.tp}"
+            for draft, role, s in used
         )
-        given = "gpu_budget" in file.model_fields_set
         yield Violation(
-            ("gpu_budget",) if given else (*used[-1][0].at, str(used[-1][1])),
-            f"{terms} = {needed} GPUs, over the budget of {file.gpu_budget}",
+            ("gpu_budget",) if "gpu_budget" in given else (*used[-1][0].at, str(used[-1][1])),
+            f"{terms} = {needed} GPUs, over the budget of {budget}",
             "Lower a count or a tp, or raise the GPU budget if the host has more. "
             "To try it on fewer, set `share_gpus: true`.",
             (("gpu_budget",), ("share_gpus",)),
@@ -76,34 +71,34 @@ def _budget(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]
         )
 
 
-def _gpu_lists(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]:
-    explicit = explicit_gpus([entry.model for entry in entries])
-    free = [gpu for gpu in range(file.gpu_budget) if gpu not in explicit]
+def _gpu_lists(host: Topology, drafts: Sequence[Draft]) -> Iterator[Violation]:
+    budget = host.total_gpu_budget
+    explicit = explicit_gpus(draft.roles for draft in drafts)
+    free = [gpu for gpu in range(budget) if gpu not in explicit]
     fix = f"free GPUs: {some(free) or 'none'}. Leave the list out to have them placed for you."
     owners: dict[int, str] = {}
-    for entry, role in ((entry, role) for entry in entries for role in Role):
-        section, at = entry.model.role(role), (*entry.at, str(role))
-        if section.gpus is None:
+    for draft, role in ((draft, role) for draft in drafts for role in Role):
+        spec, at = draft.roles[role], (*draft.at, str(role))
+        if spec.gpus is None:
             continue
-        if len(section.gpus) != section.count * section.tp:
+        if len(spec.gpus) != spec.count * spec.tp:
             yield Violation(
                 (*at, "gpus"),
-                f"has {len(section.gpus)} GPU ids, but count {section.count} x tp {section.tp} "
-                f"needs {section.count * section.tp}",
+                f"has {len(spec.gpus)} GPU ids, but count {spec.count} x tp {spec.tp} "
+                f"needs {spec.count * spec.tp}",
                 "List tp ids for each worker, one worker after another.",
                 ((*at, "count"), (*at, "tp")),
             )
-        if outside := [gpu for gpu in section.gpus if not 0 <= gpu < file.gpu_budget]:
+        if outside := [gpu for gpu in spec.gpus if not 0 <= gpu < budget]:
             yield Violation(
                 (*at, "gpus"),
-                f"GPU {some(outside)} is outside the budget of {file.gpu_budget} "
-                f"(ids 0 to {file.gpu_budget - 1})",
+                f"GPU {some(outside)} is outside the budget of {budget} (ids 0 to {budget - 1})",
                 fix,
                 (("gpu_budget",),),
                 no_room=True,
             )
-        for worker in (worker for worker in entry.workers if worker.role is role):
-            if file.share_gpus:
+        for worker in draft.model.workers_of(role):
+            if host.share_gpus:
                 owners.clear()
             for gpu in worker.gpu_ids:
                 if gpu in owners:
@@ -112,17 +107,17 @@ def _gpu_lists(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violati
                 owners.setdefault(gpu, worker.worker_id)
 
 
-def _ports(file: TopologyFile, workers: Sequence[WorkerSpec]) -> Iterator[Violation]:
-    uses: list[tuple[KeyPath, str, int]] = [(("router", "port"), "the router", file.router.port)]
-    uses += [(("admin", "port"), "the admin API", file.admin.port)] if file.admin.port else []
-    uses += [(("ports", str(w.role)), w.worker_id, w.port) for w in workers]
+def _ports(host: Topology, given: Keys) -> Iterator[Violation]:
+    uses: list[tuple[KeyPath, str, int]] = [(("router", "port"), "the router", host.router_port)]
+    uses += [(("admin", "port"), "the admin API", host.admin_port)] if host.admin_port else []
+    uses += [(("ports", str(w.role)), w.worker_id, w.port) for w in host.workers]
     uses += [
         (("ports", "bootstrap"), f"the bootstrap server of {w.worker_id}", w.bootstrap_port)
-        for w in workers
+        for w in host.workers
         if w.bootstrap_port
     ]
     # Defaults come first, so that a collision is reported at a key that the user wrote.
-    uses.sort(key=lambda use: use[0][1] in getattr(file, str(use[0][0])).model_fields_set)
+    uses.sort(key=lambda use: use[0][1] in given.get(str(use[0][0]), ()))
     owners: dict[int, tuple[KeyPath, str]] = {}
     found: dict[KeyPath, Violation] = {}
     for path, user, port in uses:
@@ -138,17 +133,17 @@ def _ports(file: TopologyFile, workers: Sequence[WorkerSpec]) -> Iterator[Violat
     yield from found.values()
 
 
-def _launch(file: TopologyFile, entries: Sequence[Entry]) -> Iterator[Violation]:
-    if file.launcher == "fork" and file.device != "cpu":
+def _launch(host: Topology, drafts: Sequence[Draft], given: Keys) -> Iterator[Violation]:
+    if given.get("launcher") == "fork" and host.device != "cpu":
         message = "fork is for the CPU only: forking is unsafe once CUDA has started"
         yield Violation(("launcher",), message, "Use exec.", (("device",),))
-    for entry, role in ((entry, role) for entry in entries for role in Role):
-        section = entry.model.role(role)
-        if (file.device, file.engine) == ("cpu", "sglang") and section.ep not in ("auto", 1):
+    for draft, role in ((draft, role) for draft in drafts for role in Role):
+        spec = draft.roles[role]
+        if (host.device, host.engine) == ("cpu", "sglang") and spec.ep not in ("auto", 1):
             message = "SGLang's expert kernel for the CPU crashes under expert parallelism"
-            yield Violation((*entry.at, str(role), "ep"), message, "Leave it out.", (("device",),))
-    if file.router.implementation == "sglang-router" and needs_smg(entries):
-        what = "several models" if len(entries) > 1 else "prefill/decode and direct workers"
+            yield Violation((*draft.at, str(role), "ep"), message, "Leave it out.", (("device",),))
+    if host.router_implementation == "sglang-router" and needs_smg(host):
+        what = "several models" if len(drafts) > 1 else "prefill/decode and direct workers"
         yield Violation(
             ("router", "implementation"),
             f"sglang-router cannot serve {what} together",

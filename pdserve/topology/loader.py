@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import Problem, TopologyError
-from pdserve.topology import spellings, yaml_file
+from pdserve.topology import keys, spellings, yaml_file
+from pdserve.topology.declaration import Section
 from pdserve.topology.model import Role, Topology
 from pdserve.topology.rules import Violation
-from pdserve.topology.schema import SECTIONS, ModelSection, Section, TopologyFile
 from pdserve.topology.validate import validate
 from pdserve.topology.yaml_file import Document, KeyPath, dotted
 
@@ -45,7 +45,7 @@ def load(
         found = spellings.describe(document.data)
         fix = "Start from a file in topologies/, or write `model: ...` and `direct: {count: 1}`."
         raise TopologyError([Problem("", f"expected keys, got {found}", fix, document.file, 1)])
-    data = {**(defaults or {}), **_tidy(document, document.data, (), (), TopologyFile)}
+    data = {**(defaults or {}), **_tidy(document, document.data, (), (), keys.FILE)}
 
     for key, value in (("device", device), ("engine", engine)):
         if value is not None:
@@ -72,7 +72,7 @@ def _tidy(
     mapping: dict[str, Any],
     written: KeyPath,
     path: KeyPath,
-    kind: type[Section],
+    tree: keys.Tree,
 ) -> dict[str, Any]:
     """Keys match whatever their case or hyphens, and a key with no value is no key."""
     tidied: dict[str, Any] = {}
@@ -89,17 +89,16 @@ def _tidy(
         if old != new and old in document.lines:
             document.lines[new] = document.lines[old]
         tidied[key] = value
-        if issubclass(kind, ModelSection) and key in SECTIONS and isinstance(value, dict):
-            tidied[key] = _tidy(document, value, old, new, SECTIONS[key])
+        if isinstance(node := tree.get(key), Section) and isinstance(value, dict):
+            tidied[key] = _tidy(document, value, old, new, keys.by_name(node.keys))
         elif new == ("models",) and isinstance(value, list):
             tidied[key] = [
-                _tidy(document, item, (*old, index), (*new, index), ModelSection)
+                _tidy(document, item, (*old, index), (*new, index), keys.MODEL)
                 if isinstance(item, dict)
                 else item
                 for index, item in enumerate(value)
             ]
-    known = kind.model_fields
-    return {key: value for key, value in tidied.items() if value is not None or key not in known}
+    return {key: value for key, value in tidied.items() if value is not None or key not in tree}
 
 
 def _override_env(models: list[dict[str, Any]], env: Mapping[str, str]) -> None:

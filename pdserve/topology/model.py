@@ -1,8 +1,14 @@
-"""A validated topology."""
+"""A validated topology. Each key of a file is declared here, on the attribute that holds it.
+
+The parser, the JSON Schema, `to_document`, `apply`'s handling and the manual's tables follow.
+"""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal, Self
+
+from pdserve.topology.declaration import LIVE, PAIRS, REFUSED, ROUTER, WORKERS, Key, Section
+from pdserve.topology.roles import ROLES
+from pdserve.topology.roles import Role as Role
 
 Backend = Literal["auto", "nixl", "mooncake"]
 Device = Literal["cuda", "cpu"]
@@ -15,19 +21,22 @@ Environment = tuple[tuple[str, str], ...]
 LOOPBACK = "127.0.0.1"
 AUTO = "auto"
 DEFAULT_GPU_BUDGET = 8
-DEFAULT_PORT_BASES = {"prefill": 30000, "decode": 31000, "direct": 32000, "bootstrap": 8998}
-
-
-class Role(StrEnum):
-    PREFILL = "prefill"
-    DECODE = "decode"
-    DIRECT = "direct"
+DEFAULT_PORT_BASES = {str(role): ROLES[role].port_base for role in Role} | {"bootstrap": 8998}
+MAX_WORKERS_PER_ROLE = 256
+MAX_GPUS = 1024
+MAX_MODELS = 64
 
 
 def http_url(host: str, port: int) -> str:
     """The URL at which a client on this machine reaches a server bound to `host`."""
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def worker_host(router_host: str) -> str:
+    """Workers have no authentication, so they never follow the router beyond loopback."""
+    is_loopback = router_host.startswith("127.") and router_host.replace(".", "").isdigit()
+    return router_host if is_loopback else LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -62,65 +71,397 @@ class WorkerSpec:
 
 
 @dataclass(frozen=True)
-class Timeouts:
-    """Seconds. `schema.TimeoutsSection` describes each."""
+class RoleSpec:
+    """Workers of one role."""
 
-    stall: float = 300
-    cpu_only: float = 1800
-    proof: float = 60
-    drain: float = 30
+    count: Annotated[
+        int,
+        Key(
+            (0, MAX_WORKERS_PER_ROLE),
+            LIVE,
+            "How many workers.",
+            "They are named `prefill-0`, `prefill-1` and so on.",
+        ),
+    ] = 1
+    tp: Annotated[int, Key((1, MAX_GPUS), WORKERS, "GPUs per worker (tensor parallelism).")] = 1
+    gpus: Annotated[
+        tuple[int, ...] | None,
+        Key(
+            "gpu ids",
+            WORKERS,
+            "count x tp GPU ids, worker by worker.",
+            shown_default="[placed for you](hardware.md)",
+        ),
+    ] = None
+    ep: Annotated[
+        ExpertParallelism,
+        Key(
+            "ep",
+            WORKERS,
+            "Expert parallelism, for a mixture of experts. 1 is off.",
+            "It must divide `tp`. `auto` reads the model's config.",
+        ),
+    ] = "auto"
+    args: Annotated[
+        tuple[str, ...],
+        Key(
+            "arguments",
+            WORKERS,
+            "More SGLang arguments for this role.",
+            "They win over the shared ones.",
+        ),
+    ] = ()
+    env: Annotated[
+        Environment,
+        Key(
+            "variables",
+            WORKERS,
+            "More environment variables for this role.",
+            "They win over the shared ones, and `up --env` wins over both.",
+        ),
+    ] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, model: "SingleNodeTopology", role: Role) -> Self:
+        workers = model.workers_of(role)
+        return cls(
+            count=len(workers),
+            tp=workers[0].tp_size if workers else 1,
+            gpus=tuple(gpu for w in workers if w.pinned for gpu in w.gpu_ids) or None,
+            ep=model.ep_for(role),
+            args=getattr(model, f"{role}_extra_server_args"),
+            env=getattr(model, f"{role}_env"),
+        )
+
+    def attributes(self, role: Role, workers: tuple[WorkerSpec, ...]) -> dict[str, object]:
+        """Those of a `SingleNodeTopology` that `of` reads."""
+        return {
+            f"{role}_workers": workers,
+            f"{role}_ep": self.ep,
+            f"{role}_extra_server_args": self.args,
+            f"{role}_env": self.env,
+        }
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Seconds, or a number with s, m or h."""
+
+    stall: Annotated[
+        float,
+        Key(
+            "seconds",
+            LIVE,
+            "A start fails after this long idle.",
+            "Idle is with no [progress](operating.md#starting).",
+        ),
+    ] = 300
+    cpu_only: Annotated[
+        float, Key("seconds", LIVE, "Or after this long with CPU use as its only sign of life.")
+    ] = 1800
+    proof: Annotated[float, Key("seconds", LIVE, "For a worker's first generation.")] = 60
+    drain: Annotated[
+        float, Key("seconds", LIVE, "For requests in flight at a stop.", "A restart waits as long.")
+    ] = 30
 
 
 @dataclass(frozen=True)
 class Health:
-    """How a serving deployment is watched. `schema.HealthSection` describes each."""
+    """How faults are found and mended while serving."""
 
-    interval: float = 10
-    hang: float = 12
-    tolerance: float = 1.0
-    max_restarts: int = 5
-    stable: float = 120
-    reconcile: float = 60
+    interval: Annotated[
+        float, Key("seconds", LIVE, "Between rounds of probes.", "See [healing](healing.md).")
+    ] = 10
+    hang: Annotated[
+        float,
+        Key(
+            "seconds",
+            LIVE,
+            "No progress for this long is a hang.",
+            "Keep it above 6 s on real SGLang, which reports once a second when idle.",
+        ),
+    ] = 12
+    tolerance: Annotated[
+        float,
+        Key(
+            (0, 100),
+            LIVE,
+            "Mean log-probability error above which text is wrong. 0 turns the check off.",
+        ),
+    ] = 1.0
+    max_restarts: Annotated[
+        int, Key((0, 1_000_000), LIVE, "Restarts in a row before a worker is left failed.")
+    ] = 5
+    stable: Annotated[float, Key("seconds", LIVE, "Being ready this long resets that count.")] = 120
+    reconcile: Annotated[
+        float,
+        Key(
+            "seconds", LIVE, "Between checks of models and GPUs.", "See [drift](changing.md#drift)."
+        ),
+    ] = 60
 
 
 @dataclass(frozen=True)
 class Rebalance:
-    """When workers change sides by themselves. `schema.RebalanceSection` describes each."""
+    """Moves workers between prefill and decode as the traffic's shape changes."""
 
-    min_prefill: int = 1
-    min_decode: int = 1
-    window: float = 30
-    cooldown: float = 60
+    min_prefill: Annotated[
+        int, Key((1, MAX_WORKERS_PER_ROLE), LIVE, "Never fewer prefill workers.")
+    ] = 1
+    min_decode: Annotated[
+        int, Key((1, MAX_WORKERS_PER_ROLE), LIVE, "Never fewer decode workers.")
+    ] = 1
+    window: Annotated[float, Key("seconds", LIVE, "An imbalance must last this long.")] = 30
+    cooldown: Annotated[float, Key("seconds", LIVE, "Between one move and the next.")] = 60
+
+
+# Sections that have no class: each of their keys is an attribute of the topology itself.
+FLAT_SECTIONS = {
+    "transfer": "How the KV cache moves from prefill to decode.",
+    "router": "Where clients connect.",
+    "admin": "The admin API, which listens on loopback only.",
+}
+_PORTS = Section(
+    name="ports",
+    help="First ports. A worker's port is the base plus its ordinal.",
+    keys=tuple(
+        Key(
+            (1, 65535),
+            REFUSED,
+            notes=f"The first {name} port.",
+            name=name,
+            default=base,
+            attribute=name,
+            type=int,
+        )
+        for name, base in DEFAULT_PORT_BASES.items()
+    ),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Common:
-    transfer_backend: Backend
-    force_rdma: bool
-    ib_device: str | None
-    role_switch: bool = True
-    trust_remote_code: bool
-    extra_server_args: tuple[str, ...]
-    env: Environment = field(repr=False)  # environments hold tokens
-    # The rest is about the host, and so is the same for every model on it.
-    device: Device
-    engine: Engine
-    launcher: Launcher
-    spare: bool
-    total_gpu_budget: int
-    share_gpus: bool = False
-    waive: tuple[str, ...] = ()
-    port_bases: tuple[tuple[str, int], ...] = tuple(DEFAULT_PORT_BASES.items())
-    router_host: str
-    router_port: int
-    router_implementation: RouterImplementation
+class SharedSettings:
+    """Beside `models`, these are defaults for each."""
+
+    transfer_backend: Annotated[
+        Backend,
+        Key(
+            "choice",
+            PAIRS,
+            notes="`auto` is NIXL on CUDA. It is Mooncake with `force_rdma`, and on a CPU where "
+            "Mooncake loads, since an idle NIXL worker spins a core.",
+            name="transfer.backend",
+            default=AUTO,
+        ),
+    ]
+    force_rdma: Annotated[
+        bool,
+        Key(
+            "bool",
+            PAIRS,
+            "Fail rather than use TCP. Mooncake only.",
+            "Needs `ib_device`.",
+            name="transfer.force_rdma",
+            default=False,
+        ),
+    ]
+    ib_device: Annotated[
+        str | None,
+        Key(
+            "ib device",
+            PAIRS,
+            "auto, an RDMA device, a list, or a mapping from GPU id to either.",
+            "`auto` is [each GPU's nearest](hardware.md). A mapping is `{0: mlx5_0, 1: mlx5_1}`.",
+            name="transfer.ib_device",
+            default=None,
+        ),
+    ]
+    role_switch: Annotated[
+        bool,
+        Key(
+            "bool",
+            PAIRS,
+            "Change sides in place where the backend can.",
+            "See [role switch](changing.md#role-switch).",
+            name="transfer.role_switch",
+        ),
+    ] = True
+    trust_remote_code: Annotated[
+        bool, Key("bool", WORKERS, "Let the model's own Python code run.", default=False)
+    ]
+    extra_server_args: Annotated[
+        tuple[str, ...],
+        Key(
+            "arguments",
+            WORKERS,
+            "More SGLang arguments for every worker.",
+            "See [arguments](#arguments).",
+            name="args",
+            default=(),
+        ),
+    ]
+    env: Annotated[
+        Environment,
+        Key(
+            "variables",
+            WORKERS,
+            "Environment variables for every worker.",
+            "The download gets them too. A mapping, or a list of `NAME=value`. "
+            "Workers also inherit pdserve's environment.",
+            default=(),
+        ),
+    ] = field(repr=False)  # environments hold tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings(SharedSettings):
+    """These are the same for every model on the host."""
+
+    device: Annotated[
+        Device,
+        Key(
+            "choice",
+            REFUSED,
+            notes="pdserve never falls back from one to the other.",
+            default="cuda",
+        ),
+    ]
+    engine: Annotated[
+        Engine,
+        Key(
+            "choice",
+            REFUSED,
+            notes="See [the simulated engine](library.md#the-simulated-engine).",
+            default="sglang",
+        ),
+    ]
+    launcher: Annotated[
+        Launcher,
+        Key(
+            "choice",
+            REFUSED,
+            "fork is for the CPU only, and its default.",
+            "It imports SGLang once for all workers.",
+            default=None,
+            shown_default="`fork` on the CPU, else `exec`",
+        ),
+    ]
+    spare: Annotated[
+        bool,
+        Key(
+            "bool",
+            REFUSED,
+            "With exec: keep SGLang imported, for quick restarts.",
+            "See [quick restarts](healing.md#quick-restarts).",
+            default=False,
+        ),
+    ]
+    total_gpu_budget: Annotated[
+        int,
+        Key(
+            (1, MAX_GPUS),
+            LIVE,
+            "GPU ids run from 0 to this, less one.",
+            "On the CPU and the simulated engine an id is only a slot.",
+            name="gpu_budget",
+            default=DEFAULT_GPU_BUDGET,
+            shown_default=f"for `up` on CUDA, the visible GPUs; else {DEFAULT_GPU_BUDGET}",
+        ),
+    ]
+    share_gpus: Annotated[
+        bool,
+        Key(
+            "bool",
+            REFUSED,
+            "Let workers share a GPU, and divide its memory.",
+            "Then [one card](hardware.md#sharing-a-card) is enough to try a split.",
+        ),
+    ] = False
+    waive: Annotated[
+        tuple[str, ...],
+        Key(
+            "codes",
+            LIVE,
+            "Codes of preflight findings that should not stop a start.",
+            "See [doctor](doctor.md). `up --waive CODE` adds to them.",
+        ),
+    ] = ()
+    port_bases: Annotated[tuple[tuple[str, int], ...], _PORTS] = tuple(DEFAULT_PORT_BASES.items())
+    router_host: Annotated[
+        str,
+        Key(
+            "host",
+            REFUSED,
+            notes="Where clients connect. Workers stay on loopback.",
+            name="router.host",
+            default=LOOPBACK,
+        ),
+    ]
+    router_port: Annotated[
+        int,
+        Key(
+            (0, 65535),
+            REFUSED,
+            "0 takes free ports, for the workers too.",
+            "A base in `ports` that is not at its default still holds.",
+            name="router.port",
+            default=8000,
+        ),
+    ]
+    router_implementation: Annotated[
+        RouterImplementation,
+        Key(
+            "choice",
+            ROUTER,
+            notes="`smg` is the successor of `sglang-router`. `auto` takes it for `models`, and "
+            "for a split with direct workers, which `sglang-router` cannot serve.",
+            name="router.implementation",
+            default=AUTO,
+        ),
+    ]
     router_pinned: bool = False  # the user chose the implementation
-    router_args: tuple[str, ...]
-    api_key_variable: str | None = None
-    allow_unauthenticated: bool = False
-    admin_port: int = 0
-    timeouts: Timeouts
-    health: Health
+    router_args: Annotated[
+        tuple[str, ...],
+        Key(
+            "arguments",
+            ROUTER,
+            "More router arguments.",
+            "Such as `[--policy, round_robin]`.",
+            name="router.args",
+            default=(),
+        ),
+    ]
+    api_key_variable: Annotated[
+        str | None,
+        Key(
+            "variable",
+            REFUSED,
+            "The environment variable that holds the key for inference.",
+            "Such as `$PDSERVE_API_KEY`, never [the key](admin.md#access) itself.",
+            name="router.api_key",
+        ),
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool,
+        Key(
+            "bool",
+            REFUSED,
+            "Listen beyond loopback with no key.",
+            name="router.allow_unauthenticated",
+        ),
+    ] = False
+    admin_port: Annotated[
+        int,
+        Key(
+            (0, 65535),
+            REFUSED,
+            "0 takes 29001 if that is free, else any.",
+            "For the [admin API](admin.md).",
+            name="admin.port",
+        ),
+    ] = 0
+    timeouts: Annotated[Timeouts, Section()]
+    health: Annotated[Health, Section()]
 
     @property
     def router_url(self) -> str:
@@ -133,12 +474,43 @@ class _Common:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SingleNodeTopology(_Common):
+class SingleNodeTopology(HostSettings):
     """One model on one host. `build_single_node_topology` and `load_topology` make these."""
 
-    model_path: str
-    model_name: str
-    revision: str | None
+    model_path: Annotated[
+        str,
+        Key(
+            "name",
+            WORKERS,
+            "A Hugging Face id or a local folder.",
+            "A relative folder is looked for beside the file, then in the working folder. A hub "
+            "model is fetched once, into the usual cache; if the hub is out of reach, the cached "
+            "copy is used.",
+            name="model",
+        ),
+    ]
+    model_name: Annotated[
+        str,
+        Key(
+            "name",
+            WORKERS,
+            "Served name. Default: the last part of model.",
+            name="name",
+            shown_default="from `model`",
+            default=None,
+        ),
+    ]
+    revision: Annotated[
+        str | None,
+        Key(
+            "name",
+            WORKERS,
+            "A branch, tag or commit on the hub.",
+            default=None,
+            shown_default="the main branch",
+        ),
+    ]
+    # Each role's keys are declared by `RoleSpec`.
     prefill_workers: tuple[WorkerSpec, ...]
     decode_workers: tuple[WorkerSpec, ...]
     direct_workers: tuple[WorkerSpec, ...]
@@ -151,7 +523,14 @@ class SingleNodeTopology(_Common):
     prefill_ep: ExpertParallelism = "auto"
     decode_ep: ExpertParallelism = "auto"
     direct_ep: ExpertParallelism = "auto"
-    rebalance: Rebalance | None = None
+    rebalance: Annotated[
+        Rebalance | None,
+        Section(
+            LIVE,
+            notes="`true`, or the keys below. Both sides need the same `tp`. "
+            "See [rebalancing](changing.md#automatic-rebalancing).",
+        ),
+    ] = None
 
     @property
     def models(self) -> tuple["SingleNodeTopology", ...]:
@@ -159,10 +538,11 @@ class SingleNodeTopology(_Common):
 
     @property
     def workers(self) -> tuple[WorkerSpec, ...]:
-        return self.prefill_workers + self.decode_workers + self.direct_workers
+        return tuple(worker for role in Role for worker in self.workers_of(role))
 
     def workers_of(self, role: Role) -> tuple[WorkerSpec, ...]:
-        return tuple(worker for worker in self.workers if worker.role is role)
+        workers: tuple[WorkerSpec, ...] = getattr(self, f"{role}_workers")
+        return workers
 
     @property
     def route_workers(self) -> tuple[WorkerSpec, ...]:
@@ -187,7 +567,7 @@ class SingleNodeTopology(_Common):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiModelTopology(_Common):
+class MultiModelTopology(HostSettings):
     """Any number of models behind one port. `load_topology` makes one of a file with `models`.
 
     Its own transfer settings, arguments and environment are the defaults that each model has

@@ -5,9 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pdserve.topology import reserved
-from pdserve.topology.model import Role, WorkerSpec
-from pdserve.topology.schema import ModelSection
+from pdserve.topology.model import Environment, RoleSpec, SingleNodeTopology
+from pdserve.topology.roles import ROLES, Role
 from pdserve.topology.yaml_file import KeyPath
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model that has yet to pass the rules."""
+
+    at: KeyPath  # where its keys stand: () or ("models", index)
+    model: SingleNodeTopology
+    roles: Mapping[Role, RoleSpec]  # as given, which its workers may not bear out
+    named: bool
 
 
 @dataclass(frozen=True)
@@ -24,45 +34,44 @@ def of_roles(*keys: str) -> tuple[KeyPath, ...]:
     return tuple((str(role), key) for role in Role for key in keys)
 
 
-def check(file: ModelSection, workers: Sequence[WorkerSpec]) -> Iterator[Violation]:
-    yield from _roles(file)
-    yield from _experts(file)
-    yield from _rebalance(file)
-    yield from _transfer(file, workers)
-    yield from _arguments(file)
-    yield from _agreement(file)
-    yield from _environment(file)
+def check(draft: Draft) -> Iterator[Violation]:
+    for rule in (_roles, _experts, _rebalance, _transfer, _arguments, _agreement, _environment):
+        yield from rule(draft)
 
 
-def _roles(file: ModelSection) -> Iterator[Violation]:
-    prefill, decode, direct = (file.role(role).count for role in Role)
-    if not (prefill or decode or direct):
+def _roles(draft: Draft) -> Iterator[Violation]:
+    present = [role for role in Role if draft.roles[role].count]
+    if not present:
         fix = "Give a count of 1 or more to both prefill and decode, or to direct."
         yield Violation((), "no workers", fix, of_roles("count"))
-    elif bool(prefill) != bool(decode):
-        has, lacks = ("prefill", "decode") if prefill else ("decode", "prefill")
-        yield Violation(
-            (has, "count"),
-            f"{has} workers cannot serve without a {lacks} worker",
-            f"Add a {lacks} worker, or make these direct workers.",
-            ((lacks, "count"),),
-        )
+    for role in present:
+        if (peer := ROLES[role].peer) and peer not in present:
+            yield Violation(
+                (str(role), "count"),
+                f"{role} workers cannot serve without a {peer} worker",
+                f"Add a {peer} worker, or make these direct workers.",
+                ((str(peer), "count"),),
+            )
 
 
-def _experts(file: ModelSection) -> Iterator[Violation]:
+def _experts(draft: Draft) -> Iterator[Violation]:
     for role in Role:
-        section, path = file.role(role), (str(role), "ep")
-        if section.ep == "auto":
+        spec, path = draft.roles[role], (str(role), "ep")
+        if spec.ep == "auto":
             continue
-        if section.tp % section.ep:
-            message = f"{section.ep} does not divide tp {section.tp}"
+        if spec.tp % spec.ep:
+            message = f"{spec.ep} does not divide tp {spec.tp}"
             yield Violation(path, message, "Experts are spread over its TP ranks.", ((role, "tp"),))
-        if reserved.value_of(file.args + section.args, *reserved.EP_FLAGS) is not None:
+        if reserved.value_of(draft.model.args_for(role), *reserved.EP_FLAGS) is not None:
             yield Violation(path, "is given in `args` too", "Keep one.")
 
 
-def _rebalance(file: ModelSection) -> Iterator[Violation]:
-    prefill, decode, bounds = file.role(Role.PREFILL), file.role(Role.DECODE), file.rebalance
+def _rebalance(draft: Draft) -> Iterator[Violation]:
+    prefill, decode, bounds = (
+        draft.roles[Role.PREFILL],
+        draft.roles[Role.DECODE],
+        draft.model.rebalance,
+    )
     if bounds is None or not (prefill.count and decode.count):
         return
     rests_on = of_roles("count", "tp")
@@ -70,7 +79,7 @@ def _rebalance(file: ModelSection) -> Iterator[Violation]:
         message = f"needs one tp on both sides, but prefill has {prefill.tp}, decode {decode.tp}"
         yield Violation(("rebalance",), message, "A worker keeps its GPUs as it moves.", rests_on)
     for role, floor in ((Role.PREFILL, bounds.min_prefill), (Role.DECODE, bounds.min_decode)):
-        if (count := file.role(role).count) < floor:
+        if (count := draft.roles[role].count) < floor:
             message = f"is {floor}, but {role}.count is {count}"
             yield Violation(("rebalance", f"min_{role}"), message, "Start within it.", rests_on)
 
@@ -80,17 +89,17 @@ def some(numbers: Iterable[int]) -> str:
     return ", ".join(words if len(words) <= 16 else [*words[:16], "..."])
 
 
-def _transfer(file: ModelSection, workers: Sequence[WorkerSpec]) -> Iterator[Violation]:
-    transfer, path = file.transfer, ("transfer", "force_rdma")
-    if transfer.force_rdma and not transfer.ib_device:
+def _transfer(draft: Draft) -> Iterator[Violation]:
+    model, path = draft.model, ("transfer", "force_rdma")
+    if model.force_rdma and not model.ib_device:
         fix = "Write auto, or name an RDMA device; `pdserve doctor` lists them."
         yield Violation(path, "needs ib_device", fix, (("transfer", "ib_device"),))
-    if transfer.force_rdma and transfer.backend == "nixl":
+    if model.force_rdma and model.transfer_backend == "nixl":
         fix = "Use the mooncake backend: it alone can be made to fail rather than use TCP."
         yield Violation(path, "needs Mooncake, but the backend is nixl", fix)
-    if transfer.ib_device and transfer.ib_device.startswith("{"):
-        mapped = set(map(int, json.loads(transfer.ib_device)))
-        used = {gpu for w in workers if w.role is not Role.DIRECT for gpu in w.gpu_ids}
+    if model.ib_device and model.ib_device.startswith("{"):
+        mapped = set(map(int, json.loads(model.ib_device)))
+        used = {gpu for w in model.workers if ROLES[w.role].peer for gpu in w.gpu_ids}
         if missing := sorted(used - mapped):
             yield Violation(
                 ("transfer", "ib_device"),
@@ -112,16 +121,18 @@ def check_arguments(
         yield Violation((*path, index), f"{spelled} is owned by pdserve", remedy)
 
 
-def _arguments(file: ModelSection) -> Iterator[Violation]:
-    yield from check_arguments(("args",), file.args, reserved.WORKER_FLAGS)
+def _arguments(draft: Draft) -> Iterator[Violation]:
+    yield from check_arguments(("args",), draft.model.extra_server_args, reserved.WORKER_FLAGS)
     for role in Role:
-        yield from check_arguments((str(role), "args"), file.role(role).args, reserved.WORKER_FLAGS)
-        args = file.args + file.role(role).args
+        yield from check_arguments(
+            (str(role), "args"), draft.roles[role].args, reserved.WORKER_FLAGS
+        )
+        args = draft.model.args_for(role)
         replicas = reserved.value_of(args, "--dp-size", "--data-parallel-size")
         within_tp = reserved.value_of(args, "--enable-dp-attention") is not None
-        if file.role(role).count and replicas not in (None, "1") and not within_tp:
+        if draft.roles[role].count and replicas not in (None, "1") and not within_tp:
             yield Violation(
-                (str(role), "args") if file.role(role).args else ("args",),
+                (str(role), "args") if draft.roles[role].args else ("args",),
                 f"--dp-size {replicas} would take GPUs beyond those of a {role} worker",
                 "Raise `count` for more replicas, or use --attn-dp-size for DP attention.",
             )
@@ -145,13 +156,13 @@ def _context(args: Sequence[str]) -> str | None:
     return f"{tokens:.15g}" if tokens else reserved.value_of(args, "--context-length")
 
 
-def _agreement(file: ModelSection) -> Iterator[Violation]:
-    prefill, decode = file.role(Role.PREFILL), file.role(Role.DECODE)
+def _agreement(draft: Draft) -> Iterator[Violation]:
+    prefill, decode = draft.roles[Role.PREFILL], draft.roles[Role.DECODE]
     if not (prefill.count and decode.count):
         return
-    theirs = kv_settings(file.args + decode.args)
-    shared = kv_settings(file.args)
-    for setting, ours in kv_settings(file.args + prefill.args).items():
+    theirs = kv_settings(draft.model.args_for(Role.DECODE))
+    shared = kv_settings(draft.model.extra_server_args)
+    for setting, ours in kv_settings(draft.model.args_for(Role.PREFILL)).items():
         if ours != theirs[setting]:
             yield Violation(
                 ("prefill" if theirs[setting] == shared[setting] else "decode", "args"),
@@ -162,14 +173,14 @@ def _agreement(file: ModelSection) -> Iterator[Violation]:
             )
 
 
-def _environment(file: ModelSection) -> Iterator[Violation]:
-    sections: list[tuple[KeyPath, dict[str, str]]] = [(("env",), file.env)]
-    sections += [((str(role), "env"), file.role(role).env) for role in Role]
+def _environment(draft: Draft) -> Iterator[Violation]:
+    sections: list[tuple[KeyPath, Environment]] = [(("env",), draft.model.env)]
+    sections += [((str(role), "env"), draft.roles[role].env) for role in Role]
     for path, env in sections:
-        for key, value in env.items():
+        for key, value in env:
             if key in reserved.WORKER_VARIABLES:
                 yield Violation((*path, key), "is owned by pdserve", reserved.WORKER_VARIABLES[key])
-            elif file.transfer.force_rdma and (
+            elif draft.model.force_rdma and (
                 key in reserved.NOT_RDMA_VARIABLES
                 or reserved.RDMA_VARIABLES.get(key, value) != value
             ):

@@ -11,8 +11,8 @@ from support import EXAMPLES, ROOT
 
 import pdserve
 from pdserve import TopologyError
-from pdserve.topology import loader
-from pdserve.topology.schema import SECTIONS, TopologyFile, json_schema
+from pdserve.topology import keys, loader, reference
+from pdserve.topology.schema import json_schema
 
 CLEAN = """\
 model: org/model
@@ -213,14 +213,14 @@ def test_the_examples_are_valid_by_the_rules_and_by_the_schema(path):
         jsonschema.validate(data | {"decode": {"count": -1}}, json_schema())
 
 
-KEYS = sorted(
-    {key for section in (TopologyFile, *SECTIONS.values()) for key in section.model_fields}
-)
+KEYS = sorted({part for name, _ in keys.walk(keys.FILE) for part in name.split(".")})
 
 
 def test_the_reference_names_every_key():
     page = (ROOT / "docs/topology.md").read_text()
     assert [key for key in KEYS if not re.search(rf"[`.]{key}[`.]", page)] == []
+    stale = "run: python -m pdserve.topology.reference docs/topology.md"
+    assert page == reference.refresh(page), stale
 
 
 values = st.recursive(
@@ -233,7 +233,7 @@ values = st.recursive(
 
 
 @settings(max_examples=300)
-@given(st.dictionaries(st.sampled_from(list(TopologyFile.model_fields)), values, max_size=4))
+@given(st.dictionaries(st.sampled_from(list(keys.FILE)), values, max_size=4))
 def test_any_data_is_loaded_or_refused_cleanly(load, data):
     with contextlib.suppress(TopologyError):
         assert load(json.dumps({"model": "m", "direct": {}} | data)).workers

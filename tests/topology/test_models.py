@@ -140,22 +140,22 @@ def test_an_assignment_holds_until_the_file_reshapes_that_model(edit, holds):
     assert other.model_name == "n"
 
 
-shapes = st.sampled_from([(0, 0, 0), (0, 0, 1), (0, 0, 2), (1, 1, 0), (2, 1, 1)])
+layouts = st.sampled_from([(0, 0, 0), (0, 0, 1), (0, 0, 2), (1, 1, 0), (2, 1, 1)])
 
 
-@given(st.lists(st.tuples(st.sampled_from("mab"), shapes, st.booleans()), max_size=6))
+@given(st.lists(st.tuples(st.sampled_from("mab"), layouts, st.booleans()), max_size=6))
 def test_the_last_word_on_each_model_counts_and_is_restored(edits):
     file = from_document(ONE | {"gpu_budget": 16})
     spec, expected = DeploymentSpec(file), {"m": (2, 2, 0)}
-    for name, shape, by_scale in edits:
-        counts = dict(zip(Role, shape, strict=True))
+    for name, layout, by_scale in edits:
+        counts = dict(zip(Role, layout, strict=True))
         if by_scale and spec.knows(name):
             spec = spec.scale(name, counts)
         else:
             spec = spec.assign(name, {"model": "x"} | {r: {"count": n} for r, n in counts.items()})
-        expected[name] = shape
+        expected[name] = layout
     found = {m.model_name: tuple(len(m.workers_of(r)) for r in Role) for m in spec.topology.models}
-    assert found == {name: shape for name, shape in expected.items() if any(shape)}
+    assert found == {name: layout for name, layout in expected.items() if any(layout)}
     assert (
         DeploymentSpec.restore(file, json.loads(json.dumps(spec.record())))[0].topology
         == spec.topology
