@@ -9,7 +9,7 @@ from pdserve.admin.client import AdminClient
 from pdserve.errors import NotRunningError, UsageError
 from pdserve.service import remote
 from pdserve.service.runner import Runner, Start
-from pdserve.supervisor.state import Stop
+from pdserve.supervisor.messages import Stop
 from pdserve.supervisor.status import Change, Status
 from pdserve.supervisor.store import Store
 from pdserve.topology.model import Topology

@@ -1,27 +1,63 @@
 """A model of everything outside the supervisor's pure logic, with its own clock."""
 
 import copy
+import itertools
 
-from pdserve.supervisor import ledger, routing
+from pdserve.control import changes
+from pdserve.control.reducer import reduce
+from pdserve.control.requests import Request
+from pdserve.status.gpus import GpuSupply
 from pdserve.supervisor import messages as m
+from pdserve.supervisor import routing
 from pdserve.supervisor.reconcile import reconcile
-from pdserve.supervisor.state import Desired, Observed
+from pdserve.supervisor.state import ControlState
+from pdserve.topology import templates
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.document import from_document
 from pdserve.topology.model import Role
+
+BROKEN = "--broken"  # a worker or a router with this argument crashes
 
 
 class World:
-    def __init__(self, prefill=1, decode=1, direct=0, **desired):
+    def __init__(self, prefill=1, decode=1, direct=0, **keys):
         counts = zip(Role, (prefill, decode, direct), strict=True)
-        self.observed = Observed()
-        for id_, role in ((f"{r}-{i}", r) for r, count in counts for i in range(count)):
-            ledger.record(self.observed, m.Enlist(id_, role), 0)
-        self.desired = Desired(**desired)
+        self.keys = {"model": "m", **{str(r): {"count": n} for r, n in counts if n}, **keys}
         self.now = 0.0
-        self.pending = [m.Fetched(frozenset(self.observed.units))]  # events on their way
+        topology = from_document(self.keys)
+        supply = GpuSupply(topology.total_gpu_budget)
+        self.state = ControlState.initial(DeploymentSpec(topology), supply)
+        self.desired, self.observed = self.state.desired, self.state.observed
+        for spec in topology.workers:
+            template = templates.template(topology, spec.role, spec.tp_size)
+            self.tell(m.Allocated(spec.worker_id, template, spec.gpu_ids, can_switch=True))
+        self.pending = [m.Fetched(*self._fetched(*self.observed.units))]  # events on their way
         self.actions = []
+        self.answers = {}  # by request: None while it is open, then "done" or the error
+        self.saved = None
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}
         self.crashing = set()
+
+    @staticmethod
+    def _fetched(*ids):
+        return frozenset(ids), None, frozenset(ids)
+
+    def tell(self, message):
+        reduce(self.state, message, self.now)
+
+    def request(self, edit, models=("m",)):
+        """As the admin API does. Raises if it is refused."""
+        changes.admit(self.state, edit)
+        id_ = str(len(self.answers))
+        self.answers[id_] = None
+        self.tell(m.ChangeRequested(Request(id_, edit, f"change {id_}", models)))
+        self.decide()
+        return id_
+
+    def apply(self, **keys):
+        spec = DeploymentSpec(from_document(self.keys | keys))
+        return self.request(lambda _: spec, None)
 
     def unit(self, id_):
         return self.observed.units[id_]
@@ -66,23 +102,27 @@ class World:
             e for e in self.pending if getattr(e, "id", e) == getattr(chosen, "id", chosen)
         )
         self.pending.remove(event)
-        ledger.observe(self.observed, event, self.now)
+        self.tell(event)
         self.decide()
 
     def decide(self, check_purity=False):
         for _ in range(200):
-            before = copy.deepcopy(self.observed) if check_purity else self.observed
-            actions = reconcile(self.desired, self.observed, self.now)
+            before = self._copy() if check_purity else self.state
+            actions = reconcile(self.state, self.now)
             if check_purity:
-                assert self.observed == before
-                assert actions == reconcile(self.desired, before, self.now)
+                assert self.state == before
+                assert actions == reconcile(before, self.now)
             if not actions:
                 return
             for action in actions:
                 self._check(action)
-                ledger.record(self.observed, action, self.now)
+                self.tell(action)
                 self._carry_out(action)
         raise AssertionError("reconcile does not come to rest")
+
+    def _copy(self):
+        frozen = (self.desired.spec, self.state.changes.settled)
+        return copy.deepcopy(self.state, {id(each): each for each in frozen})
 
     def _check(self, action):
         observed = self.observed
@@ -90,9 +130,13 @@ class World:
             case m.Start(id_):
                 assert not self.unit(id_).alive, "two processes would hold one GPU"
                 assert not self.unit(id_).routed, "it would get traffic before its proof"
+                held = {gpu for unit in observed.workers if unit.alive for gpu in unit.gpu_ids}
+                assert held.isdisjoint(self.unit(id_).gpu_ids), "its GPU is another's still"
             case m.Route(workers):
                 for path, proof in observed.proofs.items():
                     assert proof.ok or not set(path) <= workers or set(path) <= observed.route
+                pools = {self.unit(i).pool for i in workers if self.unit(i).role is not Role.DIRECT}
+                assert len(pools) <= 1, "the router would pair workers whose KV caches differ"
             case m.Terminate(id_) if not self.desired.stop:
                 assert not self.unit(id_).routed, "it is told to end while it still gets traffic"
 
@@ -104,7 +148,7 @@ class World:
                 life = self.unit(id_).life
                 self.broken = {ids: cure for ids, cure in self.broken.items() if cure != id_}
                 self.pending.append(m.Spawned(id_, life, 1))
-                if id_ in self.crashing:
+                if id_ in self.crashing or (id_ == "router" and BROKEN in self.desired.router.args):
                     self.crash(id_)
                     return
                 self.pending.append(m.Healthy(id_, life))
@@ -116,6 +160,40 @@ class World:
                 self.pending.append(self._probe(path))
             case m.Route(workers) if router.alive:
                 self.pending.append(m.Listed("router", router.life, workers))
+            case m.Allocate():
+                self._allocate(action)
+            case m.Forget(id_):
+                self.crashing.discard(id_)
+                self.broken = {ids: cure for ids, cure in self.broken.items() if id_ not in ids}
+                self.pending = [event for event in self.pending if not self._is_of(event, id_)]
+            case m.Save():
+                self.saved = action
+            case m.Settle(_, requests):
+                for request in requests:
+                    self._answer(request, "done")
+            case m.Reject(rejection):
+                self._answer(rejection.request, rejection.error)
+
+    @staticmethod
+    def _is_of(event, id_):
+        """Its tasks end with a worker, so none of their news reaches a later one of that id."""
+        return id_ in (getattr(event, "id", None), *getattr(event, "path", ()))
+
+    def _answer(self, request, answer):
+        if request.id in self.answers:
+            assert self.answers[request.id] is None, "it is answered twice"
+            self.answers[request.id] = answer
+
+    def _allocate(self, action):
+        template, of = action.wanted.template, action.successor_of
+        names = (f"{template.role}-{n}" for n in itertools.count())
+        id_ = next(name for name in names if name not in self.observed.units)
+        gpus = self.unit(of).gpu_ids if of else tuple(sorted(action.cards)[: template.tp])
+        if BROKEN in self.desired.topology.models[0].args_for(template.role):
+            self.crashing.add(id_)
+        self.tell(m.Allocated(id_, template, gpus, True, action.trial, of))
+        if not of:
+            self.pending.append(m.Fetched(*self._fetched(id_)))
 
     def run(self, seconds=120.0, step=0.25):
         """With the patrol's rounds."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pdserve.batch.api import Service
-from pdserve.router.command import ROUTER
 from pdserve.supervisor.loop import Loop
+from pdserve.topology.ids import ROUTER
 
 
 @dataclass(frozen=True)
@@ -13,19 +13,19 @@ class _Target:
 
     @property
     def url(self) -> str:
-        return self.loop.plan.url(ROUTER)
+        return self.loop.allocation.url(ROUTER)
 
     @property
     def metrics_url(self) -> str:
-        return self.loop.plan.metrics_url
+        return self.loop.allocation.metrics_url
 
     @property
     def probe_interval(self) -> float:
-        return self.loop.plan.topology.health.interval
+        return self.loop.allocation.topology.health.interval
 
     @property
     def api_key(self) -> str | None:
-        return self.loop.plan.api_key
+        return self.loop.allocation.api_key
 
     def models(self) -> list[str]:
         """Also one that is loading or being mended, since its rows can wait."""
@@ -33,7 +33,7 @@ class _Target:
 
     def worker_urls(self, model: str) -> list[str]:
         units = (unit for unit in self.loop.observed.workers if unit.model == model)
-        return [self.loop.plan.url(unit.id) for unit in units if unit.routed]
+        return [self.loop.allocation.url(unit.id) for unit in units if unit.routed]
 
 
 def service(loop: Loop) -> Service:

@@ -17,7 +17,7 @@ from pdserve.errors import UsageError
 from pdserve.host.files import last_lines
 from pdserve.supervisor import commands
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.state import Stop
+from pdserve.supervisor.messages import Stop, StopRequested
 from pdserve.supervisor.status import Assignments, Change, Event, Status
 from pdserve.supervisor.store import find_process
 from pdserve.topology.assignments import DeploymentSpec
@@ -79,10 +79,10 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         body: requests.Apply, request: Request, wait: Wait = False, dry_run: DryRun = False
     ) -> Change:
         """Become this topology, which takes the place of the file and of all assignments."""
-        budget = {"gpu_budget": loop.plan.topology.total_gpu_budget}
+        budget = {"gpu_budget": loop.allocation.topology.total_gpu_budget}
         topology = from_document(budget | body.topology)
         if not by_socket(request.scope):
-            _refuse_new_trust(loop.changes.spec.file, topology)
+            _refuse_new_trust(loop.state.desired.spec.file, topology)
         return await commands.change(
             loop, lambda _: DeploymentSpec(topology), "apply", None, wait=wait, dry_run=dry_run
         )
@@ -96,7 +96,7 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
     @api.post("/stop")
     async def stop(body: requests.StopRequest) -> Stopping:
         """Begin to stop the deployment."""
-        loop.stop(Stop.NOW if body.force else Stop.DRAIN)
+        loop.post(StopRequested(Stop.NOW if body.force else Stop.DRAIN))
         return Stopping(exits=[os.getpid()] if own_process else [])
 
     @api.get("/events")

@@ -31,7 +31,7 @@ async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator
     Both listen at once. Connections wait in their backlogs while FastAPI is imported, which
     happens beside the workers' start.
     """
-    store, port = loop.store, loop.plan.ports.admin
+    store, port = loop.store, loop.allocation.admin_port
     path = store.folder / wire.SOCKET
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as private, socket.create_server((LOOPBACK, port)) as public:

@@ -11,9 +11,10 @@ from pdserve.bench.layout import Layout
 from pdserve.bench.report.progress import Progress
 from pdserve.bench.target import Target
 from pdserve.deployment import Deployment
-from pdserve.engine.client import Load, WorkerClient
+from pdserve.engine.client import WorkerClient
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import gpus, http
+from pdserve.status.load import Load
 from pdserve.topology.document import from_document
 from pdserve.topology.loader import load
 from pdserve.topology.model import SingleNodeTopology

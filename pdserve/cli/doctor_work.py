@@ -1,6 +1,5 @@
 """What `doctor` does with a host, a topology or logs."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -81,19 +80,21 @@ def load(inquiry: Inquiry) -> Topology:
 
 
 def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], list[Finding]]:
-    """With the plan's own warnings and findings."""
+    """With the allocation's own warnings and findings."""
+    from pdserve.allocation import allocator, ports
     from pdserve.supervisor import vetting
-    from pdserve.supervisor.plan import Plan
 
-    with contextlib.closing(Plan(topology, dry_run=True, host_file=host)) as plan:
-        subject = vetting.subject(plan, plan.workers)
-        surveyed = host or topology.engine == "sglang"
-        inventory = subject.inventory if surveyed else discovery.discover()
-        subject = dataclasses.replace(subject, inventory=inventory, ports=tuple(plan.ports.fixed))
-        own = [catalogue.finding("router-key", plan.refusal.split("\n")[0])] if plan.refusal else []
-        # Preflight has findings of its own for a seat's other faults.
-        own += [catalogue.finding("poor-placement", w) for w in plan.seating if " is given " in w]
-        return subject, [w for w in plan.warnings if w not in plan.seating], own
+    made = allocator.dry_run(topology, host)
+    subject = vetting.subject(made, made.workers)
+    surveyed = host or topology.engine == "sglang"
+    inventory = subject.inventory if surveyed else discovery.discover()
+    fixed = tuple(ports.fixed_ports(topology, made.router.host))
+    subject = dataclasses.replace(subject, inventory=inventory, ports=fixed)
+    own = [catalogue.finding("router-key", made.refusal.split("\n")[0])] if made.refusal else []
+    # Preflight has findings of its own for a placement's other faults.
+    placing = made.placement_warnings
+    own += [catalogue.finding("poor-placement", w) for w in placing if " is given " in w]
+    return subject, [w for w in made.warnings if w not in placing], own
 
 
 def explain(paths: Sequence[Path], name: str | None) -> Report:

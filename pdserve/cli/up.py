@@ -67,15 +67,14 @@ def run(
 
 
 def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
+    from pdserve.allocation import allocator
     from pdserve.cli import render
     from pdserve.service.restoring import restore
-    from pdserve.supervisor.plan import Plan
 
     restored = restore(start.topology, store, reset=start.reset)
     topology = restored.spec.topology
-    with contextlib.closing(Plan(topology, dry_run=True, host_file=start.host_file)) as plan:
-        plan.warnings[:0] = restored.notes
-        described = plan.describe()
+    described = allocator.dry_run(topology, start.host_file).describe()
+    described["warnings"][:0] = restored.notes
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
     if as_json:

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-import functools
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import psutil
 
+from pdserve.allocation.allocation import Allocation
+from pdserve.allocation.allocator import allocate
 from pdserve.batch.server import Server
 from pdserve.cluster.documents import Document
 from pdserve.diagnosis import scan
@@ -21,12 +22,13 @@ from pdserve.host import http
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child
 from pdserve.host.spec import ProcessSpec
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.launcher import Launcher
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.progress import insist_on_progress
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import Background, TroubleError, first_of
 from pdserve.topology.document import from_document
+from pdserve.topology.model import SingleNodeTopology
 
 
 @dataclass(frozen=True)
@@ -52,20 +54,17 @@ def share_of(document: Document, nodes: int) -> int:
     return tp // nodes
 
 
-class RankPlan(Plan):
-    """Plans the share as a worker of its own, then widens that worker's command to the whole."""
+@dataclass(frozen=True, kw_only=True)
+class RankAllocation(Allocation):
+    """Of the share as a worker of its own, with that worker's command widened to the whole."""
 
-    def __init__(self, document: Document, place: Place) -> None:
-        share = share_of(document, place.nodes)
-        self._whole, self._place = from_document(document).models[0], place
-        direct = {k: v for k, v in document["direct"].items() if k in ("args", "env")}
-        local = {"direct": direct | {"count": 1, "tp": share}, "gpu_budget": share, "spare": False}
-        super().__init__(from_document(document | local))
+    whole: SingleNodeTopology
+    place: Place
 
     def process(self, id_: str) -> ProcessSpec:
-        place, setting, whole = self._place, self.site.setting, self._whole.workers[0]
+        place, setting, whole = self.place, self.host.setting, self.whole.workers[0]
         launch = self.workers[id_].launch
-        ep = model.settle(replace(launch, model=self._whole, worker=whole), launch.folder).ep
+        ep = model.settle(replace(launch, model=self.whole, worker=whole), launch.folder).ep
         ports = replace(launch.ports, dp_attention=None)
         spec = command.worker_process(replace(launch, ep=ep, ports=ports), setting)
         argv = list(spec.argv)
@@ -73,13 +72,22 @@ class RankPlan(Plan):
         argv += ["--nnodes", str(place.nodes), "--node-rank", str(place.rank)]
         argv += ["--dist-init-addr", place.leader]
         env = {"GLOO_SOCKET_IFNAME": _interface(place.address), "SGLANG_HOST_IP": place.address}
-        if self._whole.device == "cpu":  # SGLang wants cores for every rank, also those elsewhere
+        if self.whole.device == "cpu":  # SGLang wants cores for every rank, also those elsewhere
             cpus, count = setting.cpus, launch.worker.tp_size
             shares = (cpus[rank % count % len(cpus) :: count] for rank in range(whole.tp_size))
             env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, s)) for s in shares)
-        chosen = {**setting.inherited, **self._whole.env_for(whole.role)}
+        chosen = {**setting.inherited, **self.whole.env_for(whole.role)}
         env = {name: chosen.get(name, value) for name, value in env.items()}
         return replace(spec, argv=tuple(argv), env={**spec.env, **env})
+
+
+@contextlib.contextmanager
+def allocate_rank(document: Document, place: Place) -> Iterator[RankAllocation]:
+    share = share_of(document, place.nodes)
+    direct = {k: v for k, v in document["direct"].items() if k in ("args", "env")}
+    local = {"direct": direct | {"count": 1, "tp": share}, "gpu_budget": share, "spare": False}
+    with allocate(from_document(document | local)) as (_, own):
+        yield RankAllocation(**vars(own), whole=from_document(document).models[0], place=place)
 
 
 def _interface(address: str) -> str:
@@ -88,13 +96,13 @@ def _interface(address: str) -> str:
 
 
 class Rank:
-    def __init__(self, plan: RankPlan, store: Store, child: Child) -> None:
-        (self._id,) = plan.workers
+    def __init__(self, allocation: RankAllocation, store: Store, child: Child) -> None:
+        (self._id,) = allocation.workers
         self._log = store.log(self._id)
         self._child = child
-        self._topology = plan.topology
-        url = plan.url(self._id)
-        self.server = Server(url, plan.topology.models[0].model_name, workers=[url])
+        self._topology = allocation.topology
+        url = allocation.url(self._id)
+        self.server = Server(url, allocation.topology.models[0].model_name, workers=[url])
 
     async def ended(self) -> NoReturn:
         end = await self._child.exited()
@@ -124,18 +132,17 @@ async def running(document: Document, place: Place) -> AsyncIterator[Rank]:
     store = Store(f"rank-{secrets.token_hex(4)}")
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(store.own())
-        plan = await asyncio.to_thread(functools.partial(RankPlan, document, place))
-        stack.callback(plan.close)
+        allocation = await asyncio.to_thread(stack.enter_context, allocate_rank(document, place))
         tasks = Background(lambda _: None)  # a fork server's trouble comes out of `prepare`
         stack.push_async_callback(tasks.close)
-        launcher, (id_,) = Launcher(plan, store, tasks), plan.workers
+        launcher, (id_,) = Launcher(Current(allocation), store, tasks), allocation.workers
         try:
             launcher.stock_up(serving=False)
             await launcher.prepare(id_, len)
             store.start_log(id_)
-            child = await launcher.spawn(plan.process(id_))
+            child = await launcher.spawn(allocation.process(id_))
             stack.push_async_callback(child.close)
-            rank = Rank(plan, store, child)
+            rank = Rank(allocation, store, child)
             if place.rank == 0:
                 await rank.prove()
         except TroubleError as error:

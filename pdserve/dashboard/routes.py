@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from pdserve.dashboard import prompt
 from pdserve.dashboard.sessions import CODE_SECONDS, Sessions
-from pdserve.router.command import ROUTER
 from pdserve.supervisor.loop import Loop
+from pdserve.topology.ids import ROUTER
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {
@@ -64,22 +64,22 @@ def router(loop: Loop, sessions: Sessions) -> APIRouter:
 
     @api.get("/ui/gpus")
     async def gpus() -> Response:
-        site = loop.plan.site
+        host = loop.allocation.host
         cards = [
             {
                 "id": gpu.id,
                 "name": gpu.name,
                 "memory_bytes": gpu.memory_bytes,
-                "lost": gpu.id in site.setting.lost,
+                "lost": gpu.id in host.setting.lost,
                 "busy": gpu.busy,
             }
-            for gpu in (site.inventory.gpus if site.has_cards else ())
+            for gpu in host.cards
         ]
         return JSONResponse({"gpus": cards})
 
     @api.post("/ui/prompt")
     async def try_prompt(body: prompt.Prompt) -> Response:
-        events = prompt.relay(body, loop.plan.url(ROUTER), loop.plan.api_key)
+        events = prompt.relay(body, loop.allocation.url(ROUTER), loop.allocation.api_key)
         return StreamingResponse(events, media_type="text/event-stream")
 
     return api

@@ -24,9 +24,8 @@ def router(loop: Loop) -> APIRouter:
     async def metrics() -> PlainTextResponse:
         """For Prometheus: the series of pdserve, of every worker and of the router."""
         answers = await scrape(loop, router=True)
-        site = loop.plan.site
-        cards = site.inventory.gpus if site.has_cards else ()
-        lost = {gpu.id: gpu.id in site.setting.lost for gpu in cards}
+        host = loop.allocation.host
+        lost = {gpu.id: gpu.id in host.setting.lost for gpu in host.cards}
         async with parsing:  # threads would only take turns, and crowd out the loop
             text = await asyncio.to_thread(series.page, loop.status(), answers, lost)
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
@@ -41,6 +40,8 @@ def router(loop: Loop) -> APIRouter:
                 new = await asyncio.to_thread(window.read, began, answers)
                 readings[:] = [*(r for r in readings if began - r.at <= window.SECONDS), new]
                 fresh_until = time.monotonic() + _FRESH
-        return window.traffic(readings, [model.model_name for model in loop.plan.topology.models])
+        return window.traffic(
+            readings, [model.model_name for model in loop.allocation.topology.models]
+        )
 
     return api

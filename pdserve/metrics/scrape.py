@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from pdserve.engine.client import Load, WorkerClient
+from pdserve.control import balance
+from pdserve.engine.client import WorkerClient
 from pdserve.host import http
-from pdserve.router.command import ROUTER
-from pdserve.supervisor import balance
+from pdserve.status.load import Load
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.state import Unit
 from pdserve.supervisor.states import State
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 PATIENCE = 2.0
@@ -49,9 +50,9 @@ async def _ask(session: aiohttp.ClientSession, unit: Unit, loop: Loop) -> Answer
     with contextlib.suppress(*http.FAILURES):
         async with asyncio.timeout(PATIENCE):
             if unit.id == ROUTER:
-                url = loop.plan.metrics_url
+                url = loop.allocation.metrics_url
             else:
-                worker = WorkerClient(session, loop.plan.url(unit.id))
+                worker = WorkerClient(session, loop.allocation.url(unit.id))
                 url = f"{worker.url}/metrics"
                 with contextlib.suppress(http.RefusedError):
                     answer.load = await worker.load()

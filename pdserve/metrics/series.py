@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 
 from pdserve._version import __version__
+from pdserve.control import balance
 from pdserve.metrics import exposition, scrape
 from pdserve.metrics.scrape import Answer
-from pdserve.router.command import ROUTER
-from pdserve.supervisor import balance
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 # Each name follows `pdserve_`. One that ends in `_total` is a counter, and the rest are gauges.

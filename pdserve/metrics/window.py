@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from pdserve.control import balance
 from pdserve.metrics import exposition, scrape
 from pdserve.metrics.scrape import Answer
 from pdserve.metrics.traffic import Latency, ModelTraffic, Traffic, WorkerTraffic
-from pdserve.supervisor import balance
 from pdserve.topology.model import Role
 
 SECONDS = 15.0

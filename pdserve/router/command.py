@@ -1,16 +1,18 @@
 """A router's command line and environment."""
 
-import math
 from collections.abc import Mapping
 
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.layout import worker_host
-from pdserve.topology.model import LOOPBACK, RouterImplementation, Topology
+from pdserve.topology.model import LOOPBACK, Topology
+from pdserve.topology.templates import Kind
 
-ROUTER = "router"
 METRICS_PORT = 29000
 
+# The supervisor enforces `timeouts.drain`, which can change while a router runs.
+_GRACE = 7 * 86400
 _MODULES = {"sglang-router": "sglang_router.launch_router", "smg": "smg.launch_router"}
 # The user's own arguments replace these.
 _DEFAULTS = {
@@ -27,8 +29,7 @@ _DEFAULTS = {
 def router_process(
     topology: Topology,
     *,
-    implementation: RouterImplementation,
-    split: bool,
+    only: Kind | None,
     host: str,
     port: int,
     metrics_port: int,
@@ -38,13 +39,14 @@ def router_process(
     """The router starts with no workers. Each is added once it is proved."""
     args = ["--host", f"[{host}]" if ":" in host else host, "--port", str(port)]
     args += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
-    args += ["--shutdown-grace-period-secs", str(math.ceil(topology.timeouts.drain))]
+    args += ["--shutdown-grace-period-secs", str(_GRACE)]
     env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(worker_host(topology.router_host), inherited)}
     if topology.api_key_variable:
         env["PDSERVE_ROUTER_API_KEY"] = inherited.get(topology.api_key_variable, "")
-    if implementation == "smg":
+    implementation = "sglang-router" if only else "smg"
+    if not only:
         args += ["--enable-igw", "--disable-tokenizer-autoload"]
-    elif split:
+    elif not only[1]:
         args += ["--pd-disaggregation"]
     for flag, values in _DEFAULTS.items():
         if reserved.value_of(topology.router_args, flag) is None:

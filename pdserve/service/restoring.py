@@ -17,9 +17,7 @@ _RESET = "`pdserve up --reset` starts from the file alone."
 class Restored:
     spec: DeploymentSpec
     notes: list[str]  # for the operator
-    unfinished: DeploymentSpec | None = (
-        None  # never proved, so it is tried only once the rest serves
-    )
+    unfinished: DeploymentSpec | None = None  # never proved, so tried only once the rest serves
 
 
 def restore(topology: Topology, store: Store, *, reset: bool) -> Restored:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pdserve.admin import server
+from pdserve.allocation.allocation import Allocation
+from pdserve.allocation.allocator import Allocator, allocate
 from pdserve.errors import StartError
 from pdserve.host import http, tree
 from pdserve.service import notify, restoring
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.messages import Stop, StopRequested
 from pdserve.supervisor.publisher import Listener
-from pdserve.supervisor.state import Stop
+from pdserve.supervisor.state import ControlState
 from pdserve.supervisor.states import DeploymentState
 from pdserve.supervisor.status import Event, Status
 from pdserve.supervisor.store import Store
@@ -71,7 +73,7 @@ class Runner:
         self._stop = max(self._stop, how)
         if self._running:
             with contextlib.suppress(RuntimeError):  # it has just ended
-                self._running[0].call_soon_threadsafe(self._running[1].stop, how)
+                self._running[0].call_soon_threadsafe(self._running[1].post, StopRequested(how))
 
     def stop_on_signals(self) -> None:
         """For programs of our own. A first Ctrl-C or SIGTERM drains, and a second Ctrl-C kills."""
@@ -82,19 +84,17 @@ class Runner:
 
     def _run(self) -> None:
         try:
-            with self.store.own(), contextlib.ExitStack() as stack:
-                # Leftovers may hold the ports that the plan is about to check.
+            with self.store.own():
+                # Leftovers may hold the ports that are about to be checked.
                 swept = asyncio.run(tree.end(self.store.leftovers()))
                 start, token = self._start, server.token()
                 restored = restoring.restore(start.topology, self.store, reset=start.reset)
-                with restoring.hinting(restored.spec):
-                    plan = Plan(restored.spec.topology, host_file=start.host_file)
-                    stack.callback(plan.close)
+                topology, notes = restored.spec.topology, restored.notes
+                with restoring.hinting(restored.spec), allocate(topology, start.host_file) as made:
+                    notes += made[1].warnings
                     if swept:
-                        plan.warnings.append(
-                            f"ended {swept} processes that an earlier run had left"
-                        )
-                    status = asyncio.run(self._supervise(restored, plan, token))
+                        notes.append(f"ended {swept} processes that an earlier run had left")
+                    status = asyncio.run(self._supervise(restored, *made, token))
                     if status.error:
                         raise StartError(status.error)
             if not self.ready.done():
@@ -106,14 +106,16 @@ class Runner:
             self.ready.set_exception(failure)
         return self.done.set_result(None)
 
-    async def _supervise(self, restored: restoring.Restored, plan: Plan, token: str) -> Status:
+    async def _supervise(
+        self, restored: restoring.Restored, allocator: Allocator, allocation: Allocation, token: str
+    ) -> Status:
         async with http.local_session() as session, self._notifier.beating():
-            loop = Loop(restored.spec, plan, self.store, session, self._hear)
-            loop.unfinished = restored.unfinished
-            for warning in (*restored.notes, *plan.warnings):
+            state = ControlState.initial(restored.spec, allocation.host.supply, restored.unfinished)
+            loop = Loop(state, allocator, allocation, self.store, session, self._hear)
+            for warning in restored.notes:
                 loop.warn(warning)
             self._running = (asyncio.get_running_loop(), loop)
-            loop.stop(self._stop)
+            loop.post(StopRequested(self._stop))
             async with server.listen(loop, token, own_process=self._own_process):
                 await loop.run()
             return loop.status()

@@ -1,10 +1,10 @@
 """From the matrix of probe results to the one process that should restart."""
 
-from pdserve.router.command import ROUTER
 from pdserve.supervisor.messages import Blame, Path
 from pdserve.supervisor.routing import router_is_on_trial
 from pdserve.supervisor.state import Observed, Proof, Unit
 from pdserve.supervisor.states import State
+from pdserve.topology.ids import ROUTER
 
 # How long the other pairs of two suspects get to clear one of them.
 EVIDENCE_WAIT = 4.0

@@ -1,18 +1,22 @@
 """What the admin API's commands do inside the supervisor. All run on the loop's own thread."""
 
 import asyncio
+import secrets
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from pdserve.control import changes, rollout
+from pdserve.control.requests import Edit, Rejection, Request
+from pdserve.diagnosis import catalogue
 from pdserve.errors import ChangeError, ConflictError, PdserveError, UsageError
-from pdserve.router.command import ROUTER
-from pdserve.supervisor import fleet, recipes
-from pdserve.supervisor.changes import Edit, Request
 from pdserve.supervisor.loop import Loop
+from pdserve.supervisor.messages import RestartRequested
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Assignment, Assignments, Change
 from pdserve.supervisor.store import find_process
+from pdserve.topology import templates
 from pdserve.topology.difference import differences
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 
@@ -26,7 +30,7 @@ async def restart(loop: Loop, ids: Sequence[str]) -> None:
     everyone = sorted(observed.workers, key=lambda unit: unit.state is State.READY)
     for id_ in ids or [unit.id for unit in everyone]:
         if (unit := observed.units.get(id_)) and unit.life:
-            loop.replace(id_, unit.life)
+            loop.post(RestartRequested(id_, unit.life))
             while not _is_back(loop, id_, unit.life):
                 await asyncio.sleep(0.05)
 
@@ -50,7 +54,7 @@ def _is_back(loop: Loop, id_: str, old_life: int) -> bool:
 
 
 def only_model(loop: Loop) -> str:
-    names = [model.model_name for model in loop.changes.spec.topology.models]
+    names = [model.model_name for model in loop.state.desired.topology.models]
     if len(names) != 1:
         raise UsageError(f"name the model to scale\n  There are: {', '.join(names) or 'none'}.")
     return names[0]
@@ -66,16 +70,16 @@ async def change(
     dry_run: bool,
 ) -> Change:
     """Nothing is awaited between admitting a request and entering it, so none sees a stale goal."""
-    site, changes = loop.plan.site, loop.changes
-    if site.has_cards:
-        survey = await asyncio.to_thread(site.survey)
-        site.update(survey, {gpu for w in loop.plan.workers.values() for gpu in w.spec.gpu_ids})
-    goal = changes.admit(edit).topology
-    lines = differences(changes.spec.topology, goal)
-    rehearsal = changes.rehearse(goal)
+    await loop.survey_gpus()
+    state, before = loop.state, loop.state.desired.topology
+    goal = changes.admit(state, edit).topology
+    catalogue.known_codes(goal.waive)
+    lines = differences(before, goal)
+    capacity = rollout.capacity_for(goal, state.observed.gpus)
+    rehearsal = rollout.rehearse(templates.wanted(goal), changes.members(state.observed), capacity)
     steps, down = rehearsal.steps, rehearsal.down
-    if rehearsal.missing and not site.setting.lost:
-        made = rehearsal.missing[0].recipe
+    if rehearsal.missing and not capacity.lost:
+        made = rehearsal.missing[0].template
         raise ConflictError(
             f"does not fit: no {made.tp} GPUs would be left for a {made.role} of {made.model}\n"
             "  Shrink another model first, or use `pdserve down` and `pdserve up`."
@@ -85,24 +89,19 @@ async def change(
     ]
     warnings += [
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"
-        for name in sorted(recipes.repooled(changes.spec.topology, goal) - down)
+        for name in sorted(templates.repooled(before, goal) - down)
     ]
     if not dry_run:
         summary = "; ".join(line.removeprefix("~ ") for line in lines[:4]) + (
             "; ..." if len(lines) > 4 else ""
         )
-        request = Request(edit, f"{verb} ({summary or 'no difference'})", models)
-        loop.submit(request)
-        await (request.over.wait() if wait else asyncio.sleep(0))
-        explaining = loop.diagnoses.get(request.culprit or "")
-        if (
-            explaining
-            and not explaining.cancelled()
-            and (found := await asyncio.shield(explaining))
-        ):
-            raise ChangeError(f"{request.error}\n{found}")
-        if request.error:
-            raise request.error
+        about = None if models is None else tuple(models)
+        cause = f"{verb} ({summary or 'no difference'})"
+        answer = loop.submit(Request(secrets.token_hex(8), edit, cause, about))
+        failure = await answer if wait or answer.done() else None
+        await loop.assignment_writer.flush()
+        if failure:
+            raise await _explained(loop, failure) if isinstance(failure, Rejection) else failure
     return Change(
         assignments=assignments(loop).assignments,
         differences=lines,
@@ -111,12 +110,19 @@ async def change(
     )
 
 
-def _words(steps: Sequence[fleet.Step]) -> list[str]:
-    def word(step: fleet.Step) -> str:
-        if isinstance(step, fleet.Remove):
+async def _explained(loop: Loop, rejection: Rejection) -> ChangeError:
+    explaining = loop.diagnoses.get(rejection.culprit or "")
+    if explaining and not explaining.cancelled() and (found := await asyncio.shield(explaining)):
+        return ChangeError(f"{rejection.error}\n{found}")
+    return ChangeError(rejection.error)
+
+
+def _words(steps: Sequence[rollout.Step]) -> list[str]:
+    def word(step: rollout.Step) -> str:
+        if isinstance(step, rollout.Remove):
             return f"drain and stop {step.id}"
-        made = step.wanted.recipe
-        if isinstance(step, fleet.Switch):
+        made = step.wanted.template
+        if isinstance(step, rollout.Switch):
             return f"drain {step.id} and turn it into a {made.role} worker, in place"
         return f"start and prove a {made.role} worker of {made.model}"
 
@@ -129,13 +135,15 @@ def assignments(loop: Loop) -> Assignments:
 
 def _assignments(loop: Loop) -> Iterator[Assignment]:
     """A worker that is on its way out is left out, though its GPUs are not idle yet."""
-    observed, plan, changes = loop.observed, loop.plan, loop.changes
-    missing, surplus = changes.outstanding()
+    observed, desired, log = loop.observed, loop.state.desired, loop.state.changes
+    capacity = rollout.capacity_for(desired.topology, observed.gpus)
+    missing, unwanted = rollout.match(desired.workers, changes.members(observed), capacity)
+    surplus = {member.id for member in unwanted}
     for worker in loop.status().workers:
         if observed.units[worker.id].leaving or worker.id in surplus:
             continue
         routes = observed.router.state is State.READY and observed.proofs[ROUTER,].ok
-        active = worker.state is State.READY and (routes or not changes.pending)
+        active = worker.state is State.READY and (routes or not log.pending)
         yield Assignment(
             node_id=worker.id,
             model_name=worker.model,
@@ -145,17 +153,17 @@ def _assignments(loop: Loop) -> Iterator[Assignment]:
             detail=worker.detail,
         )
     ordinals: Counter[tuple[str, Role]] = Counter()
-    for made in (want.recipe for want in missing):
+    for made in (want.template for want in missing):
         yield Assignment(
             node_id=f"{made.model}/{made.role}-waiting-{ordinals[made.model, made.role]}",
             model_name=made.model,
-            status="loading" if changes.active else "failed",
+            status="loading" if log.active else "failed",
             gpu_ids=[],
             role=made.role,
             detail="waits for a GPU",
         )
         ordinals[made.model, made.role] += 1
-    for failure in changes.failures:
+    for failure in log.failures:
         yield Assignment(
             node_id=failure.id,
             model_name=failure.model,
@@ -163,6 +171,5 @@ def _assignments(loop: Loop) -> Iterator[Assignment]:
             gpu_ids=[],
             detail=f"rolled back: {failure.error}",
         )
-    held = {gpu for worker in plan.workers.values() for gpu in worker.spec.gpu_ids}
-    for gpu in sorted(plan.site.room(plan.topology).cards - held):
+    for gpu in sorted(capacity.cards - loop.allocation.used_gpus):
         yield Assignment(node_id=f"gpu-{gpu}", model_name=None, status="idle", gpu_ids=[gpu])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child
 from pdserve.host.spec import ProcessSpec
-from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.progress import insist_on_progress
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import Background, TroubleError, first_of
@@ -18,21 +18,23 @@ from pdserve.supervisor.tasks import Background, TroubleError, first_of
 class _Preloader:
     """A child that imports SGLang, and takes orders on its standard input, which is a socket."""
 
-    def __init__(self, spec: ProcessSpec, plan: Plan, store: Store, tasks: Background) -> None:
+    def __init__(
+        self, spec: ProcessSpec, current: Current, store: Store, tasks: Background
+    ) -> None:
         self.control, self._theirs = socket.socketpair()
         self.control.setblocking(False)
         self.child: Child | None = None
         self.trouble: TroubleError | None = None
         self._loaded = asyncio.Event()
-        self._task = tasks.run(self._run(spec, plan, store))
+        self._task = tasks.run(self._run(spec, current, store))
         self._task.add_done_callback(self._close)
 
     def _close(self, _: object) -> None:
         self.control.close()
         self._theirs.close()
 
-    async def _run(self, spec: ProcessSpec, plan: Plan, store: Store) -> None:
-        forks = plan.topology.launcher == "fork"
+    async def _run(self, spec: ProcessSpec, current: Current, store: Store) -> None:
+        forks = current.topology.launcher == "fork"
         store.start_log(spec.id)
         log, cause, output = LogReader(store.log(spec.id)), "ended", ""
         try:
@@ -42,7 +44,7 @@ class _Preloader:
                 )
             if forks:
                 loaded = asyncio.get_running_loop().sock_recv(self.control, 1)
-                patience = insist_on_progress(child.pid, log, plan.topology.timeouts, len)
+                patience = insist_on_progress(child.pid, log, current.topology.timeouts, len)
                 if await first_of(loaded, patience):
                     self._loaded.set()
             cause = str(await child.exited())
@@ -77,11 +79,12 @@ class _Preloader:
 
 
 class Launcher:
-    def __init__(self, plan: Plan, store: Store, tasks: Background) -> None:
-        self._plan = plan
+    def __init__(self, current: Current, store: Store, tasks: Background) -> None:
+        self._current = current
+        self._known: dict[object, ProcessSpec] = {}
         self._store = store
         self._tasks = tasks
-        self._forks = plan.topology.launcher == "fork"
+        self._forks = current.topology.launcher == "fork"
         self._specs: dict[str, ProcessSpec] = {}
         self._running: dict[str, _Preloader] = {}
 
@@ -93,7 +96,7 @@ class Launcher:
         """A fork server starts first of all, while the model is still being fetched. A spare
         starts only while all is ready, so that its imports slow no worker's.
         """
-        self._specs = self._plan.preloaders()
+        self._specs = self._current.allocation.preloaders(self._known)
         if serving:
             for id_ in self._running.keys() - {spec.id for spec in self._specs.values()}:
                 self._running.pop(id_).dismiss()
@@ -103,7 +106,7 @@ class Launcher:
 
     def _preloader(self, spec: ProcessSpec) -> _Preloader:
         if spec.id not in self._running or self._running[spec.id].trouble:
-            self._running[spec.id] = _Preloader(spec, self._plan, self._store, self._tasks)
+            self._running[spec.id] = _Preloader(spec, self._current, self._store, self._tasks)
         return self._running[spec.id]
 
     async def prepare(self, id_: str, on_phase: Callable[[str], object]) -> None:

@@ -1,20 +1,21 @@
 """Enters events and actions into the observed state. No I/O, and no decisions."""
 
-from pdserve.router.command import ROUTER
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.state import CONFIRMED, Fault, Observed, Proof, Transition, Unit
 from pdserve.supervisor.states import DEPLOYMENT_TRANSITIONS, TRANSITIONS, DeploymentState, State
+from pdserve.topology.ids import ROUTER
 
 RETRY_AFTER = 0.5
 
 
-def observe(observed: Observed, event: m.Event, now: float) -> None:
+def observe(observed: Observed, event: m.ProcessEvent, now: float) -> None:
     match event:
         case m.Fetched(_, error) if error and not observed.served:
             observed.fetch_error = observed.fetch_error or error
-        case m.Fetched(ids, error):
+        case m.Fetched(ids, error, can_switch):
             for unit in (u for u in observed.workers if u.id in ids and u.state is State.PENDING):
                 unit.fetched, unit.fault = not error, Fault(error, now) if error else None
+                unit.can_switch = unit.id in can_switch
         case m.Probed(path, epoch) if path in observed.proofs:
             if epoch == observed.proofs[path].epoch:
                 _probed(observed, event, now)
@@ -74,7 +75,7 @@ def _probed(observed: Observed, event: m.Probed, now: float) -> None:
             other.due = now
 
 
-def record(observed: Observed, action: m.Action, now: float) -> None:
+def record(observed: Observed, action: m.ProcessAction, now: float) -> None:
     match action:
         case m.Start(id_, cause, afresh):
             _start(observed, observed.units[id_], cause, afresh, now)
@@ -103,15 +104,8 @@ def record(observed: Observed, action: m.Action, now: float) -> None:
             observed.proofs[path].probing, observed.proofs[path].due = True, None
         case m.Route(workers):
             observed.route = workers
-        case m.Enlist(id_, role, model, pool, gpus, trial, heir_of):
-            unit = Unit(id_, role, model, pool, gpus, bool(heir_of), trial=trial, heir_of=heir_of)
-            observed.add(unit)
         case m.Retire(id_, cause):
             observed.units[id_].leaving = cause
-        case m.Forget(id_):
-            observed.remove(id_)
-            for unit in observed.workers:
-                unit.heir_of = None if unit.heir_of == id_ else unit.heir_of
         case m.Widen():
             observed.only = None
         case m.Abort():
@@ -125,7 +119,7 @@ def record(observed: Observed, action: m.Action, now: float) -> None:
 
 def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float) -> None:
     _move(observed, unit, State.STARTING, cause, now)
-    new = Unit(unit.id, unit.role, unit.model, unit.pool, unit.shared_gpus)
+    new = Unit(unit.id, unit.template, unit.gpu_ids, unit.can_switch)
     new.fetched, new.served, new.trial = True, unit.served, unit.trial
     new.state, new.cause, new.since = unit.state, cause, now
     new.life, new.alive, new.started_at = unit.life + 1, True, now

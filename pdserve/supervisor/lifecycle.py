@@ -2,8 +2,8 @@
 
 import random
 
-from pdserve.supervisor.messages import Action, Blame, Forget, Kill, Move, Start, Terminate
-from pdserve.supervisor.state import Desired, Observed, Stop, Unit
+from pdserve.supervisor.messages import Action, Blame, Forget, Kill, Move, Start, Stop, Terminate
+from pdserve.supervisor.state import Desired, Observed, Unit
 from pdserve.supervisor.states import State
 
 FIRST_BACKOFF = 0.5
@@ -22,7 +22,7 @@ def backoff(failures: int, seed: str) -> float:
 
 def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
     """The next step of a process in a deployment that should be serving."""
-    replace = unit.life <= desired.replace.get(unit.id, -1)
+    replace = desired.is_outdated(unit)
     fault, asked = unit.fault, unit.leaving or (_REQUESTED if replace else "")
     match unit.state:
         case State.STOPPED:
@@ -31,7 +31,7 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
             return Move(unit.id, State.STOPPED, unit.leaving)
         case State.PENDING if fault:
             return Move(unit.id, State.FAILED, fault.cause)
-        case State.PENDING if unit.fetched and unit.heir_of is None:
+        case State.PENDING if unit.fetched and unit.successor_of is None:
             return Start(unit.id)
         case State.STARTING | State.PROVING | State.READY | State.DRAINING if (
             fault and not fault.drain
@@ -52,8 +52,8 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
         case State.DRAINING if (
             not unit.routed and now >= max(unit.since, unit.unrouted_at) + SETTLE
         ):
-            heirs = (other.heir_of == unit.id and not other.leaving for other in observed.workers)
-            hand_over = unit.role is None or (not fault and any(heirs))
+            successors = (w.successor_of == unit.id and not w.leaving for w in observed.workers)
+            hand_over = unit.role is None or (not fault and any(successors))
             return Terminate(unit.id, now + desired.timeouts.drain, unit.cause, hand_over)
         case State.STOPPING if unit.alive:
             return _enforce(unit, now)
@@ -68,13 +68,15 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
 
 def in_turn(observed: Observed, actions: list[Action]) -> list[Action]:
     """Workers on one GPU start one after another: each sizes its KV cache by what is free."""
+    if observed.gpus.count is None or observed.gpus.sharers == 1:
+        return actions
     starting = (unit for unit in observed.workers if unit.state is State.STARTING)
-    taken = {gpu for unit in starting for gpu in unit.shared_gpus}
+    taken = {gpu for unit in starting for gpu in unit.gpu_ids}
     allowed = []
     for action in actions:
-        gpus = observed.units[action.id].shared_gpus if isinstance(action, Start) else frozenset()
+        gpus = observed.units[action.id].gpu_ids if isinstance(action, Start) else ()
         if taken.isdisjoint(gpus):
-            taken |= gpus
+            taken.update(gpus)
             allowed.append(action)
     return allowed
 

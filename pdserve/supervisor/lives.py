@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 import aiohttp
 
+from pdserve.allocation.allocation import Allocation
 from pdserve.diagnosis import scan
 from pdserve.engine import footprint, logs
 from pdserve.engine.client import WorkerClient
@@ -17,10 +18,9 @@ from pdserve.host.files import LogReader
 from pdserve.host.process import Child, Exit
 from pdserve.host.relay import relay
 from pdserve.router.client import RouterClient
-from pdserve.router.command import ROUTER
 from pdserve.supervisor import messages as m
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.launcher import Launcher
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.progress import insist_on_progress
 from pdserve.supervisor.pulse import Pulse
 from pdserve.supervisor.role_switch import switch_role, until_idle
@@ -28,6 +28,7 @@ from pdserve.supervisor.roster import Roster
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError, first_of
 from pdserve.supervisor.transports import Transports, Witness
+from pdserve.topology.ids import ROUTER
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ T = TypeVar("T")
 class Context:
     """What every life shares."""
 
-    plan: Plan
+    current: Current
+    renew: Callable[[str], None]  # gives a process fresh ports
     store: Store
     launcher: Launcher
     roster: Roster
@@ -64,7 +66,7 @@ class Life:
         self.child = heritage.child if heritage else None
         self.bequest: Bequest | None = None
         self._context = context
-        self._plan = context.plan
+        self._current = context.current
         self._id = id_
         self._of = (id_, number)
         self._heritage = heritage
@@ -73,6 +75,10 @@ class Life:
         self._resources = contextlib.AsyncExitStack()
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
+
+    @property
+    def _allocation(self) -> Allocation:
+        return self._current.allocation
 
     def terminate(self, *, hand_over: bool) -> None:
         self._hand_over = hand_over
@@ -135,7 +141,7 @@ class Life:
     async def _drain(self, child: Child) -> bool:
         """Whether it has finished its requests, and can change sides."""
         self._hand_over, context = False, self._context
-        idle = until_idle(self._plan, context.session, self._id)
+        idle = until_idle(self._allocation, context.session, self._id)
         try:
             return await first_of(idle, child.exited(), self._killing.wait()) is None
         except TroubleError as error:
@@ -144,10 +150,12 @@ class Life:
 
     async def _spawn(self) -> Child:
         context = self._context
-        if self._of[1] > 1 or (self._id != ROUTER and self._plan.workers[self._id].is_heir):
-            self._plan.renew(self._id)
+        if self._of[1] > 1 or (
+            self._id != ROUTER and self._allocation.workers[self._id].is_successor
+        ):
+            context.renew(self._id)
         context.transports.begin(self._id)
-        child = await context.launcher.spawn(self._plan.process(self._id))
+        child = await context.launcher.spawn(self._allocation.process(self._id))
         context.post(m.Spawned(*self._of, child.pid))
         self._enter("" if self._id == ROUTER else "launching")
         return child
@@ -157,25 +165,25 @@ class Life:
         if not self._hand_over:
             await self._killing.wait()
             return
-        while not ports.is_free(*self._plan.router_address):
+        while not ports.is_free(self._allocation.router.host, self._allocation.router.port):
             await asyncio.sleep(0.005)
         with contextlib.suppress(TimeoutError):  # if it is idle, the metrics port comes free too
             await asyncio.wait_for(router.exited(), 0.05)
         self.child = None
-        self._context.see_out(router, self._plan.topology.timeouts.drain)
+        self._context.see_out(router, self._allocation.topology.timeouts.drain)
 
     async def _change_sides(self, child: Child) -> None:
         """Leaves no child if that fails, so that one is started instead."""
         context, store = self._context, self._context.store
         assert self._heritage
-        child.log_to(store.log(self._id), self._plan.process(self._id).secrets())
+        child.log_to(store.log(self._id), self._allocation.process(self._id).secrets())
         context.transports.begin(self._id, self._heritage.witness)
         context.post(m.Spawned(*self._of, child.pid))
         self._enter("changing sides")
-        log, timeouts = LogReader(store.log(self._id)), self._plan.topology.timeouts
+        log, timeouts = LogReader(store.log(self._id)), self._allocation.topology.timeouts
         try:
             await first_of(
-                switch_role(self._plan, context.session, self._id, list(context.pulses)),
+                switch_role(self._allocation, context.session, self._id, list(context.pulses)),
                 insist_on_progress(child.pid, log, timeouts, self._read),
             )
         except TroubleError as error:
@@ -183,7 +191,7 @@ class Life:
             await self._clear_away(child)
             self.child = None
             return
-        worker = self._plan.workers[self._id]
+        worker = self._allocation.workers[self._id]
         if worker.relay_port and (own := worker.launch.ports.bootstrap):
             await self._resources.enter_async_context(
                 relay(worker.spec.host, worker.relay_port, own)
@@ -208,14 +216,14 @@ class Life:
                         return await ask()
                 await asyncio.sleep(0.1)
 
-        timeouts = self._plan.topology.timeouts
+        timeouts = self._allocation.topology.timeouts
         answer = await first_of(poll(), insist_on_progress(child.pid, log, timeouts, self._read))
         self._up = True
         return answer
 
     async def _watch_worker(self, child: Child, log: LogReader) -> NoReturn:
         context = self._context
-        client = WorkerClient(context.session, self._plan.url(self._id))
+        client = WorkerClient(context.session, self._allocation.url(self._id))
 
         async def ask() -> tuple[dict[str, str], tuple[str, str]]:
             await client.check_health()
@@ -227,7 +235,7 @@ class Life:
         watched = [*child.known, *vital]
         child.known |= titles.keys()
         self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
-        pulse = context.pulses[self._id] = Pulse(client, child.pid, self._plan.topology.health.hang)
+        pulse = context.pulses[self._id] = Pulse(client, child.pid, self._current)
         context.post(m.Healthy(*self._of, layout))
 
         async def inner_exit() -> NoReturn:
@@ -243,16 +251,18 @@ class Life:
 
     async def _audit(self, client: WorkerClient, weights: str) -> NoReturn:
         """Anyone on the host can make a worker load other weights."""
-        right = (self._plan.workers[self._id].recipe.model, weights)
+        right = (self._allocation.workers[self._id].template.model, weights)
         while True:
-            await asyncio.sleep(self._plan.topology.health.reconcile)
+            await self._current.sleep(lambda topology: topology.health.reconcile)
             with contextlib.suppress(*http.FAILURES):
                 if (found := await asyncio.wait_for(client.identity(), 10)) != right:
                     raise TroubleError(f"serves the wrong model: {found[0]} from {found[1]}")
 
     async def _watch_router(self, child: Child, log: LogReader) -> NoReturn:
         context = self._context
-        client = RouterClient(context.session, self._plan.url(ROUTER), self._plan.router_key)
+        client = RouterClient(
+            context.session, self._allocation.url(ROUTER), self._allocation.router.key
+        )
         await self._come_up(child, log, client.entries)
         context.post(m.Healthy(*self._of))
         await context.roster.maintain(

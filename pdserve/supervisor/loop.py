@@ -1,38 +1,43 @@
 """The one owner of state: takes events and commands from a queue, and carries out decisions."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 import aiohttp
 
-from pdserve.errors import UsageError
+from pdserve.allocation import host_facts
+from pdserve.allocation.allocation import Allocation
+from pdserve.allocation.allocator import Allocator
+from pdserve.control.reducer import reduce
+from pdserve.control.requests import Request
 from pdserve.findings import Finding
 from pdserve.host.tree import Identity
-from pdserve.supervisor import ledger, report
 from pdserve.supervisor import messages as m
-from pdserve.supervisor.balancer import Balancer
-from pdserve.supervisor.changes import Changes, Request
+from pdserve.supervisor import report
+from pdserve.supervisor.assignment_writer import AssignmentWriter
 from pdserve.supervisor.crew import Crew
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.diagnosing import Diagnoser
 from pdserve.supervisor.launcher import Launcher
 from pdserve.supervisor.lives import Context
+from pdserve.supervisor.load_sampler import sample_loads
 from pdserve.supervisor.patrol import Patrol
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.preparing import Preparer
 from pdserve.supervisor.probes import Prober
 from pdserve.supervisor.publisher import Listener, Publisher
 from pdserve.supervisor.reconcile import reconcile
 from pdserve.supervisor.roster import Roster
-from pdserve.supervisor.state import Desired, Observed, Stop, Transition
+from pdserve.supervisor.state import ControlState, Transition
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import Background
 from pdserve.supervisor.transports import Transports
-from pdserve.topology.assignments import DeploymentSpec
+from pdserve.supervisor.waiters import Answer, Waiters
+from pdserve.topology.model import SingleNodeTopology
 
 _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
 
@@ -40,39 +45,39 @@ _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
 class Loop:
     def __init__(
         self,
-        spec: DeploymentSpec,
-        plan: Plan,
+        state: ControlState,
+        allocator: Allocator,
+        allocation: Allocation,
         store: Store,
         session: aiohttp.ClientSession,
         listener: Listener,
     ) -> None:
-        self.plan, self.store = plan, store
+        self.state, self.observed, self.store = state, state.observed, store
         self.admin_url: str | None = None
-        self.unfinished: DeploymentSpec | None = (
-            None  # the goal of the last run, if it did not get there
-        )
-        self.observed = Observed(only=plan.only)
-        self._desired = Desired()
-        self.changes = Changes(spec, plan, self._desired, self.observed, self._remember)
-        self._queue: asyncio.Queue[m.Event | Callable[[], object] | BaseException] = asyncio.Queue()
-        post = self._queue.put_nowait
-        self._tasks = Background(crashed=post)
+        self._allocator, self._current, self._session = allocator, Current(allocation), session
+        self._queue: asyncio.Queue[m.Event | BaseException | None] = asyncio.Queue()
+        self.post: Callable[[m.Event], None] = self._queue.put_nowait
+        current, post = self._current, self.post
+        self._tasks = Background(crashed=self._queue.put_nowait)
         self.publisher = Publisher(store, self.status, self._processes, listener)
         self.warn = self.publisher.warn
+        self.assignment_writer = AssignmentWriter(store, self.warn)
+        self._waiters = Waiters()
         self._crew = Crew(self._tasks)
         self._newcomers: list[str] = []
-        self._has_served = self._over = False
-        self._launcher = Launcher(plan, store, self._tasks)
-        self._preparer = Preparer(plan, store, self._tasks, self.publisher, post)
+        self._over = False
+        self._launcher = Launcher(current, store, self._tasks)
+        self._preparer = Preparer(current, store, self._tasks, self.publisher, post, self._fetched)
         self._diagnoser = Diagnoser(store)
         self._findings: list[Finding] = []  # of a failed start
         self.diagnoses: dict[str, asyncio.Task[Finding | None]] = {}  # of each one's last fault
-        self._transports = Transports(plan, store)
+        self._transports = Transports(current, store)
         self._context = Context(
-            plan,
+            current,
+            self._renew,
             store,
             self._launcher,
-            Roster(plan),
+            Roster(current),
             self._transports,
             session,
             post,
@@ -80,51 +85,36 @@ class Loop:
             self.publisher.changed,
             self._crew.see_out,
         )
-        prober = Prober(plan, session, self._context.pulses, self._transports, self.warn)
+        prober = Prober(current, session, self._context.pulses, self._transports, self.warn)
         self._patrol = Patrol(self.observed, prober, self._tasks, post)
-        self._balancer = Balancer(plan, self.observed, self.changes, session, self.submit)
-        for id_ in plan.workers:
-            self._act(plan.enlistment(id_), time.monotonic())
+        for id_ in allocation.workers:
+            self._announce(id_)
 
-    def stop(self, how: Stop) -> None:
-        def command() -> None:
-            self._desired.stop = max(self._desired.stop, how)
+    @property
+    def allocation(self) -> Allocation:
+        return self._current.allocation
 
-        self._queue.put_nowait(command)
+    def submit(self, request: Request) -> asyncio.Future[Answer]:
+        """For a request that has just been admitted. It is entered before anything else is."""
+        answer = self._waiters.add(request)
+        reduce(self.state, m.ChangeRequested(request), time.monotonic())
+        try:
+            self._decide()
+        except Exception as error:  # a bug, which must not end with one HTTP request
+            self._queue.put_nowait(error)
+        self._queue.put_nowait(None)
+        return answer
 
-    def replace(self, id_: str, life: int) -> None:
-        def command() -> None:
-            if id_ in self.observed.units:
-                self._desired.replace[id_] = max(life, self._desired.replace.get(id_, -1))
-
-        self._queue.put_nowait(command)
-
-    def submit(self, request: Request) -> None:
-        """Raises at once if it is refused. Call it on the loop's own thread."""
-        self.changes.submit(request)
-        self._queue.put_nowait(lambda: None)
+    async def survey_gpus(self) -> None:
+        """Takes in who else uses each card."""
+        if self.allocation.host.has_cards:
+            survey = await asyncio.to_thread(host_facts.survey, self.allocation.host.file)
+            self._take_host(self.allocation.host.with_users(survey, self.allocation.used_gpus))
 
     def watch(self, task: asyncio.Task[None]) -> None:
         """For the end of a task that the deployment cannot do without."""
         if not task.cancelled() and (error := task.exception()):
             self._queue.put_nowait(error)
-
-    def _remember(self, proved: DeploymentSpec, goal: DeploymentSpec) -> None:
-        """A file that is being applied counts only once it is proved."""
-        pending = goal.record() if goal != proved and goal.file is proved.file else None
-        try:
-            self.store.save_assignments(proved.record(), pending)
-        except OSError as error:
-            self.warn(f"assignments will not outlast this run: cannot store them: {error.strerror}")
-
-    def _resume(self) -> None:
-        """What no longer holds is forgotten only now, and what was under way is tried again."""
-        self._remember(self.changes.spec, self.changes.spec)
-        if unfinished := self.unfinished:
-            try:
-                self.submit(Request(lambda _: unfinished, "resuming the last run's change", None))
-            except UsageError as error:
-                self.warn(f"the last run's unfinished change is given up: {error}")
 
     def status(self) -> Status:
         extras = report.Extras(
@@ -132,12 +122,12 @@ class Loop:
             download=self._preparer.download,
             admin_url=self.admin_url,
             over=self._over,
-            changes=[request.cause for request in self.changes.pending],
+            changes=[request.cause for request in self.state.changes.pending],
             diagnosis=self._findings,
             preflight=self._preparer.findings,
             verdict=self._transports.verdict,
         )
-        return report.status(self.observed, self.plan, self.store, extras)
+        return report.status(self.observed, self.allocation, self.store, extras)
 
     def _processes(self) -> list[Identity]:
         children = self._crew.children + self._launcher.children
@@ -147,8 +137,8 @@ class Loop:
         """Returns once it has stopped, and nothing of it runs."""
         self.publisher.journal(Transition("deployment", DeploymentState.STARTING, ""))
         publishing = asyncio.create_task(self.publisher.run())
-        self._tasks.run(self._patrol.go_rounds(lambda: self._desired.health.interval))
-        self._tasks.run(self._balancer.run())
+        self._tasks.run(self._patrol.go_rounds(self._current))
+        self._tasks.run(sample_loads(self.state, self._current, self._session, self.post))
         self._tasks.run(self._count_gpus())
         try:
             while True:
@@ -160,9 +150,10 @@ class Loop:
                 seen = [self.observed.aborted.error]
                 self._findings = await self._diagnoser.failed_start(seen)
         finally:
-            self.changes.abandon()
+            self._waiters.abandon(self.state.changes)
             await self._tasks.close()
             await self._crew.close()
+            await self.assignment_writer.flush()
             self.observed.finished = self._over = True
             self.publisher.changed()
             await publishing
@@ -170,7 +161,7 @@ class Loop:
     async def _take_in(self) -> None:
         settled = (proof.settled for proof in self.observed.proofs.values())
         ready = self.observed.state is DeploymentState.READY
-        calm = ready and not self.changes.active and all(settled)
+        calm = ready and not self.state.changes.active and all(settled)
         try:
             async with asyncio.timeout(None if calm else _TICK):
                 items = [await self._queue.get()]
@@ -180,35 +171,43 @@ class Loop:
         for item in items:
             if isinstance(item, BaseException):
                 raise item
-            if callable(item):
-                item()
-            else:
-                ledger.observe(self.observed, item, time.monotonic())
-        self.publisher.changed()
+            if item:
+                reduce(self.state, item, time.monotonic())
+        if not all(isinstance(item, m.LoadSampled) for item in items):
+            self.publisher.changed()
 
     def _decide(self) -> None:
-        now, desired, observed = time.monotonic(), self._desired, self.observed
-        was_changing = self.changes.active
-        # Even with no action of its own, a change may have altered what is desired.
-        while actions := (
-            reconcile(desired, observed, now)
-            or self.changes.advance()
-            or reconcile(desired, observed, now)
-        ):
+        now, observed, changes = time.monotonic(), self.observed, self.state.changes
+        was_changing = changes.active
+        while actions := reconcile(self.state, now):
             for action in actions:
-                self._act(action, now)
+                reduce(self.state, action, now)
+                self._follow_goal()
+                self._carry_out(action)
         if self._newcomers:
             self._launcher.stock_up(serving=False)
             self._preparer.begin(self._newcomers)
             self._newcomers = []
-        if was_changing and not self.changes.active:
+        if was_changing and not changes.active:
             self._launcher.stock_up(serving=True)
         self._patrol.cancel_outdated()
         while observed.journal:
             self.publisher.journal(observed.journal.pop(0))
 
-    def _act(self, action: m.Action, now: float) -> None:
-        ledger.record(self.observed, action, now)
+    def _follow_goal(self) -> None:
+        old, goal, only = (
+            self.allocation,
+            self.state.desired.topology,
+            self.state.desired.router.only,
+        )
+        if old.topology is not goal or old.router.only != only:
+            host, router = (
+                old.host.with_budget(goal.total_gpu_budget),
+                replace(old.router, only=only),
+            )
+            self._current.replace(replace(old, topology=goal, host=host, router=router))
+
+    def _carry_out(self, action: m.Action) -> None:
         match action:
             case m.Move(id_, State.BACKOFF | State.FAILED, cause) if self.observed.served:
                 peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
@@ -224,17 +223,44 @@ class Loop:
             case m.Route(workers):
                 self._context.roster.want(workers)
             case m.Declare(DeploymentState.READY):
-                if not self._has_served:
-                    self._has_served = True
-                    self._resume()
                 self._launcher.stock_up(serving=True)
-            case m.Enlist(id_, heir_of=str(of)):
-                self._crew.name_heir(id_, of)
-                self._launcher.stock_up(serving=False)
-            case m.Enlist(id_):
-                self._newcomers.append(id_)
+            case m.Allocate():
+                self._allocate(action)
             case m.Forget(id_):
                 self._forget(id_)
+            case m.Save():
+                self.assignment_writer.save(action)
+            case m.Settle(_, requests):
+                for request in requests:
+                    self._waiters.answer(request, None)
+            case m.Reject(rejection):
+                self._waiters.answer(rejection.request, rejection)
+
+    def _allocate(self, action: m.Allocate) -> None:
+        if of := action.successor_of:
+            new, id_ = self._allocator.add_successor(self.allocation, action.wanted, of)
+        else:
+            new, id_ = self._allocator.add(self.allocation, action.wanted, action.cards)
+        self._current.replace(new)
+        self._announce(id_, action.trial, of)
+
+    def _announce(self, id_: str, trial: bool = False, successor_of: str | None = None) -> None:
+        worker, switches = self.allocation.workers[id_], self.allocation.can_switch(id_)
+        event = m.Allocated(
+            id_, worker.template, worker.spec.gpu_ids, switches, trial, successor_of
+        )
+        reduce(self.state, event, time.monotonic())
+        if successor_of:
+            self._crew.name_heir(id_, successor_of)
+            self._launcher.stock_up(serving=False)
+        else:
+            self._newcomers.append(id_)
+
+    def _renew(self, id_: str) -> None:
+        self._current.replace(self._allocator.renew(self.allocation, id_))
+
+    def _fetched(self, model: SingleNodeTopology, folder: str) -> None:
+        self._current.replace(self.allocation.with_folder(model, folder))
 
     async def _diagnose(self, id_: str, peers: list[str], cause: str) -> Finding | None:
         for found in await self._diagnoser.restart([id_, *peers], cause):
@@ -244,22 +270,19 @@ class Loop:
 
     def _forget(self, id_: str) -> None:
         self._newcomers = [each for each in self._newcomers if each != id_]
-        self._desired.replace.pop(id_, None)
         self._transports.witnesses.pop(id_, None)
         self._preparer.forget(id_)
         self._crew.forget(id_)
-        self.plan.remove(id_)
+        self._current.replace(self._allocator.remove(self.allocation, id_))
+
+    def _take_host(self, host: host_facts.HostFacts) -> None:
+        self._current.replace(replace(self.allocation, host=host))
+        reduce(self.state, m.GpusSurveyed(host.supply), time.monotonic())
+        self._queue.put_nowait(None)
 
     async def _count_gpus(self) -> NoReturn:
-        site = self.plan.site
-
-        def take_in(lost: frozenset[int]) -> None:
-            for gpu in sorted(lost ^ site.setting.lost):
-                self.warn(f"GPU {gpu} {'has gone' if gpu in lost else 'is back'}")
-            site.lose(lost)
-            self.changes.active = True
-
         while True:
-            await asyncio.sleep(self._desired.health.reconcile)
-            if (lost := await asyncio.to_thread(site.find_lost)) != site.setting.lost:
-                self._queue.put_nowait(functools.partial(take_in, lost))
+            await self._current.sleep(lambda topology: topology.health.reconcile)
+            lost = await asyncio.to_thread(self.allocation.host.find_lost)
+            if lost != self.allocation.host.setting.lost:
+                self._take_host(self.allocation.host.with_lost(lost))

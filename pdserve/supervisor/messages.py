@@ -1,13 +1,25 @@
 """Events are what the world reports. Actions are what `reconcile` decides."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
+from typing import Self
 
+from pdserve.control.balance import Sample
+from pdserve.control.requests import Rejection, Request
+from pdserve.status.gpus import GpuSupply
 from pdserve.supervisor.states import DeploymentState, State
-from pdserve.topology.model import Role
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.model import Role, Topology
+from pdserve.topology.templates import DesiredWorker, Kind, Template, sole_kind
 
 # What a generation crosses: (prefill, decode), (direct,) or (router,).
 Path = tuple[str, ...]
+
+
+class Stop(IntEnum):
+    NO = 0
+    DRAIN = 1
+    NOW = 2
 
 
 class Outcome(Enum):
@@ -23,6 +35,7 @@ class Fetched:
 
     ids: frozenset[str]
     error: str | None = None
+    can_switch: frozenset[str] = frozenset()  # those of them that can change sides in place
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,54 @@ class Probed:
     error: str = ""
 
 
-Event = Fetched | Spawned | Healthy | Silent | Faulted | Gone | Listed | Probed
+ProcessEvent = Fetched | OfLife | Probed
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    how: Stop
+
+
+@dataclass(frozen=True)
+class RestartRequested:
+    id: str
+    life: int  # the one that should end
+
+
+@dataclass(frozen=True)
+class ChangeRequested:
+    request: Request
+
+
+@dataclass(frozen=True)
+class GpusSurveyed:
+    gpus: GpuSupply
+
+
+@dataclass(frozen=True)
+class LoadSampled:
+    model: str
+    lives: tuple[tuple[str, int], ...] = ()  # of the workers that the sample is of
+    sample: Sample | None = None  # None while a fault or a change would skew it
+    window: float = 0  # how long it stays of use
+
+
+@dataclass(frozen=True)
+class Allocated:
+    """A new worker has its id, GPUs and ports."""
+
+    id: str
+    template: Template
+    gpu_ids: tuple[int, ...]
+    can_switch: bool = False
+    trial: bool = False
+    successor_of: str | None = None
+
+
+GoalEvent = (
+    StopRequested | RestartRequested | ChangeRequested | GpusSurveyed | LoadSampled | Allocated
+)
+Event = ProcessEvent | GoalEvent
 
 
 @dataclass(frozen=True)
@@ -150,20 +210,29 @@ class Declare:
 
 
 @dataclass(frozen=True)
-class Enlist:
-    id: str
-    role: Role
-    model: str = ""
-    pool: str = ""
-    shared_gpus: frozenset[int] = frozenset()
-    trial: bool = False
-    heir_of: str | None = None  # the worker whose process it takes over
-
-
-@dataclass(frozen=True)
 class Retire:
     id: str
     cause: str
+
+
+@dataclass(frozen=True)
+class Widen:
+    """The router is now one that routes by name."""
+
+
+ProcessAction = (
+    Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare | Retire | Widen
+)
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Make a worker. `Allocated` answers it."""
+
+    wanted: DesiredWorker
+    trial: bool  # until it has served, any fault fails the change that asked for it
+    cards: frozenset[int] = frozenset()  # to choose from
+    successor_of: str | None = None  # or the worker whose process it takes over
 
 
 @dataclass(frozen=True)
@@ -174,11 +243,81 @@ class Forget:
 
 
 @dataclass(frozen=True)
-class Widen:
-    """The router is now one that routes by name."""
+class RouterChoice:
+    only: Kind | None  # all that it can serve, if it does not route by name
+    args: tuple[str, ...]
+    pinned: str | None  # the implementation that the topology names
+
+    @classmethod
+    def of(cls, topology: Topology) -> Self:
+        pinned = topology.router_implementation if topology.router_pinned else None
+        return cls(sole_kind(topology), topology.router_args, pinned)
 
 
-Action = (
-    Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare
-    | Enlist | Retire | Forget | Widen
+@dataclass(frozen=True)
+class ChooseRouter:
+    choice: RouterChoice
+
+
+@dataclass(frozen=True)
+class FallShort:
+    shortfall: str  # what is wanted, but does not even exist
+
+
+@dataclass(frozen=True)
+class Rebalance:
+    request: Request
+    model: str
+    to: Role
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The change that the last run had under way."""
+
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Save:
+    proved: DeploymentSpec
+    under_way: DeploymentSpec | None
+
+
+@dataclass(frozen=True)
+class FailedTrial:
+    """A worker of a change that was rolled back."""
+
+    id: str
+    model: str
+    error: str
+
+
+@dataclass(frozen=True)
+class RollBack:
+    goal: DeploymentSpec
+    rejected: tuple[Rejection, ...]
+    failure: FailedTrial | None
+
+
+@dataclass(frozen=True)
+class Reject:
+    """Its rollback is over, so whoever asked is told."""
+
+    rejection: Rejection
+
+
+@dataclass(frozen=True)
+class Settle:
+    """These requests are done, and this spec is proved."""
+
+    spec: DeploymentSpec
+    requests: tuple[Request, ...]
+    final: bool = False  # nothing else is under way
+
+
+GoalAction = (
+    Allocate | Forget | ChooseRouter | FallShort | Rebalance | Resume | Save | RollBack | Reject
+    | Settle
 )  # fmt: skip
+Action = ProcessAction | GoalAction

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from pdserve.router.command import ROUTER
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.messages import Outcome, Path, Probed
 from pdserve.supervisor.probes import Prober
 from pdserve.supervisor.routing import patrol_round
 from pdserve.supervisor.state import Observed
 from pdserve.supervisor.states import State
 from pdserve.supervisor.tasks import Background
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 
@@ -51,10 +52,10 @@ class Patrol:
                 del self._running[path]
                 task.cancel()
 
-    async def go_rounds(self, interval: Callable[[], float]) -> NoReturn:
+    async def go_rounds(self, current: Current) -> NoReturn:
         observed = self._observed
         for number in itertools.count():
-            await asyncio.sleep(interval())
+            await current.sleep(lambda topology: topology.health.interval)
             ready = [unit for unit in observed.workers if unit.state is State.READY]
             paths: list[Path] = [(unit.id,) for unit in ready if unit.role is Role.DIRECT]
             for pool in dict.fromkeys(unit.pool for unit in ready):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 
 from pdserve.findings import Finding, Severity
 from pdserve.supervisor import vetting
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.fetching import fetch
 from pdserve.supervisor.messages import Fetched
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.publisher import Publisher
 from pdserve.supervisor.state import Transition
 from pdserve.supervisor.status import Download
@@ -19,14 +19,15 @@ from pdserve.topology.model import SingleNodeTopology
 class Preparer:
     def __init__(
         self,
-        plan: Plan,
+        current: Current,
         store: Store,
         tasks: Background,
         publisher: Publisher,
         post: Callable[[Fetched], None],
+        fetched: Callable[[SingleNodeTopology, str], None],
     ) -> None:
-        self._plan, self._store, self._tasks = plan, store, tasks
-        self._publisher, self._post = publisher, post
+        self._current, self._store, self._tasks = current, store, tasks
+        self._publisher, self._post, self._fetched = publisher, post, fetched
         self.findings: list[Finding] = []  # of the latest preflight
         self._downloads: dict[str, Download] = {}
         self._running: dict[asyncio.Task[None], set[str]] = {}
@@ -51,26 +52,26 @@ class Preparer:
                 task.cancel()
 
     async def _prepare(self, waiting: set[str]) -> None:
-        workers = self._plan.workers
         if waiting and (refusal := await self._vet(waiting)):
             self._post(Fetched(frozenset(waiting), refusal))
             return
         while waiting:
-            each = workers[min(waiting)].launch.model
+            each = self._current.allocation.workers[min(waiting)].launch.model
             try:
                 await self._fetch(each)
                 error = None
             except (TroubleError, OSError) as trouble:
                 error = str(trouble)
-            ids = frozenset(id_ for id_ in waiting if workers[id_].launch.model == each)
+            now = self._current.allocation
+            ids = frozenset(id_ for id_ in waiting if now.workers[id_].launch.model == each)
             waiting -= ids
-            self._post(Fetched(ids, error))
+            self._post(Fetched(ids, error, frozenset(filter(now.can_switch, ids))))
 
     async def _vet(self, ids: Collection[str]) -> str | None:
         """Why they must not start, if at all. The simulated engine needs nothing."""
-        if self._plan.topology.engine == "simulated":
+        if self._current.topology.engine == "simulated":
             return None
-        found = await vetting.vet(vetting.subject(self._plan, ids), self._store)
+        found = await vetting.vet(vetting.subject(self._current.allocation, ids), self._store)
         if found is None:
             self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
             return None
@@ -89,10 +90,10 @@ class Preparer:
             self._downloads[each.model_name] = Download(done=done, total=total)
             self._publisher.changed()
 
-        if self._plan.folder(each):
+        if self._current.allocation.folder(each):
             return
         self._publisher.journal(Transition("model", "note", f"fetching {each.model_path}"))
         try:
-            self._plan.fetched(each, await fetch(each, self._store, progress))
+            self._fetched(each, await fetch(each, self._store, progress))
         finally:
             self._downloads.pop(each.model_name, None)

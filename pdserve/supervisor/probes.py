@@ -9,17 +9,18 @@ from collections.abc import Callable, Collection, Sequence
 
 import aiohttp
 
+from pdserve.allocation.allocation import Allocation
 from pdserve.engine import model
 from pdserve.engine.client import Generation, WorkerClient, refuses_logprobs, rendezvous, sheds_load
 from pdserve.host import http
 from pdserve.router.client import RouterClient
-from pdserve.router.command import ROUTER
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.messages import Outcome, Path
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.pulse import Pulse
 from pdserve.supervisor.tasks import first_of
 from pdserve.supervisor.transports import Transports
 from pdserve.supervisor.waiting import Wait
+from pdserve.topology.ids import ROUTER
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
 _PHRASE = 12
@@ -53,13 +54,13 @@ class _WrongAnswerError(Exception):
 class Prober:
     def __init__(
         self,
-        plan: Plan,
+        current: Current,
         session: aiohttp.ClientSession,
         pulses: dict[str, Pulse],
         transports: Transports,
         warn: Callable[[str], object],
     ) -> None:
-        self._plan = plan
+        self._current = current
         self._session = session
         self._pulses = pulses
         self._transports = transports
@@ -69,9 +70,13 @@ class Prober:
         self._rng = random.Random()
         self._passed: dict[str, tuple[float, float]] = {}
 
+    @property
+    def _allocation(self) -> Allocation:
+        return self._current.allocation
+
     async def probe(self, path: Path, behind: Collection[str], first: bool) -> tuple[Outcome, str]:
         """`behind` are the workers whose backlog could hold this probe up."""
-        topology = self._plan.topology
+        topology = self._allocation.topology
         patience = topology.timeouts.proof if first else topology.health.hang
         began = time.monotonic()
         wait = Wait(patience, began)
@@ -87,7 +92,7 @@ class Prober:
         except http.FAILURES as error:
             said = http.describe(error)
             if refuses_logprobs(error) and len(path) == 2 and self._tolerance(path):
-                self._unscored.add(self._plan.workers[path[0]].recipe.pool)
+                self._unscored.add(self._allocation.workers[path[0]].template.pool)
                 self._warn(f"probes will not check the text: the engine refuses with {said}")
                 return Outcome.BUSY, said
             # To have lasted this long it was excused, so this is the engine's own time-out.
@@ -115,21 +120,27 @@ class Prober:
                 raise _StuckError(f"no answer for {wait.patience:g} s, with no work ahead of it")
 
     def _tolerance(self, path: Path) -> float:
-        unscored = self._plan.workers[path[0]].recipe.pool in self._unscored
-        return 0 if unscored else self._plan.topology.health.tolerance
+        unscored = self._allocation.workers[path[0]].template.pool in self._unscored
+        return 0 if unscored else self._allocation.topology.health.tolerance
 
     async def _send(
         self, path: Path, behind: Collection[str], on_token: Callable[[], object]
     ) -> None:
-        plan = self._plan
+        allocation = self._allocation
         if path == (ROUTER,):
-            router = RouterClient(self._session, plan.url(ROUTER), plan.router_key, plan.api_key)
-            for name in {plan.workers[id_].recipe.model for id_ in behind if id_ in plan.workers}:
+            router = RouterClient(
+                self._session, allocation.url(ROUTER), allocation.router.key, allocation.api_key
+            )
+            for name in {
+                allocation.workers[id_].template.model
+                for id_ in behind
+                if id_ in allocation.workers
+            }:
                 words = " ".join(map(str, make_prompt(self._rng, None)[:2]))
                 _expect(await router.complete(name, words, 2), 2)
                 on_token()
             return
-        launch = plan.workers[path[0]].launch
+        launch = allocation.workers[path[0]].launch
         prompt = make_prompt(self._rng, model.vocabulary_size(launch.folder or ""))
         if len(path) == 1:
             _expect(len((await self._client(path[0]).generate(prompt, 2, on_token)).tokens), 2)
@@ -150,7 +161,7 @@ class Prober:
         self, path: Path, prompt: list[int], on_token: Callable[[], object]
     ) -> None:
         prefill, decode = map(self._client, path)
-        sender, tolerance = self._plan.workers[path[0]], self._tolerance(path)
+        sender, tolerance = self._allocation.workers[path[0]], self._tolerance(path)
         host, port = sender.spec.host, sender.bootstrap_port
         assert port
         meeting = rendezvous(host, port, self._rng.getrandbits(62) + 1)
@@ -178,7 +189,7 @@ class Prober:
                 )
 
     def _client(self, id_: str) -> WorkerClient:
-        return WorkerClient(self._session, self._plan.url(id_))
+        return WorkerClient(self._session, self._allocation.url(id_))
 
 
 def _expect(got: int, wanted: int) -> None:

@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable, Collection
 from typing import NoReturn
 
-from pdserve.engine.client import Load, WorkerClient
+from pdserve.engine.client import WorkerClient
 from pdserve.host import http, tree
+from pdserve.status.load import Load
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.progress import BUSY_CPU
 from pdserve.supervisor.tasks import TroubleError
 
@@ -14,14 +16,29 @@ from pdserve.supervisor.tasks import TroubleError
 class Silence:
     """How long a process has shown no sign of life, and what that means."""
 
-    def __init__(self, pid: int, hang: float) -> None:
-        self.period = hang / 6  # between looks
-        self.timeout = hang / 3  # for one look
+    def __init__(self, pid: int, current: Current) -> None:
         self.seconds = 0.0
         self._pid = pid
-        self._hang = hang
+        self._current = current
         self._looked = time.monotonic()
         self._cpu = (0.0, 0.0)  # the silence so far and the CPU time used, at the last check
+
+    @property
+    def hang(self) -> float:
+        return self._current.topology.health.hang
+
+    @property
+    def period(self) -> float:
+        """Between looks."""
+        return self.hang / 6
+
+    @property
+    def timeout(self) -> float:
+        """For one look."""
+        return self.hang / 3
+
+    async def pause(self) -> None:
+        await self._current.sleep(lambda _: self.period)
 
     def broken(self) -> None:
         self.seconds, self._looked = 0, time.monotonic()
@@ -34,12 +51,12 @@ class Silence:
         self._looked = now
         if first:
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)
-        if self.seconds < self._hang:
+        if self.seconds < self.hang:
             return False
         if frozen:
             raise TroubleError("hung: one of its processes has been stopped by a signal")
         since, used = self._cpu
-        if self.seconds - since >= self._hang / 2:
+        if self.seconds - since >= self.hang / 2:
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)
             if self._cpu[1] - used < BUSY_CPU * (self.seconds - since):
                 raise TroubleError(f"hung: no sign of life for {self.seconds:.0f} s")
@@ -49,10 +66,9 @@ class Silence:
 class Pulse:
     """A worker's scheduler reports at every step, however long its queue. /health does not."""
 
-    def __init__(self, client: WorkerClient, pid: int, hang: float) -> None:
+    def __init__(self, client: WorkerClient, pid: int, current: Current) -> None:
         self._client = client
-        self._hang = hang
-        self._silence = Silence(pid, hang)
+        self._silence = Silence(pid, current)
         self._load: Load | None = None
         self._beat_at = time.monotonic()
         self._progress_at = float("-inf")
@@ -62,7 +78,7 @@ class Pulse:
         now, load = time.monotonic(), self._load
         backlog = load is not None and (load.queued > 0 or load.sending > 1)
         late = now - self._beat_at > 2 * self._silence.period
-        return late or (backlog and now - self._progress_at < self._hang)
+        return late or (backlog and now - self._progress_at < self._silence.hang)
 
     def is_serving(self) -> bool:
         return bool(self._load and self._load.running)
@@ -81,7 +97,7 @@ class Pulse:
                 now_silent = self._silence.goes_on(frozen)
             if now_silent != silent:
                 report(silent := now_silent)
-            await asyncio.sleep(self._silence.period)
+            await self._silence.pause()
 
     async def _beats(self) -> bool:
         try:

@@ -1,18 +1,26 @@
 """Decides what to do next. Pure: the same state and time always give the same actions."""
 
-from pdserve.router.command import ROUTER
+from pdserve.control import changes, rebalancing
 from pdserve.supervisor import blame, lifecycle, routing
 from pdserve.supervisor.messages import Abort, Action, Declare, Route
-from pdserve.supervisor.state import Desired, Observed
+from pdserve.supervisor.state import ControlState, Desired, Observed
 from pdserve.supervisor.states import DeploymentState, State
+from pdserve.topology.ids import ROUTER
 
 
-def reconcile(desired: Desired, observed: Observed, now: float) -> list[Action]:
-    """The most urgent actions. The caller records them and asks again, until there are none."""
+def reconcile(state: ControlState, now: float) -> list[Action]:
+    """The most urgent actions. The caller reduces them and asks again, until there are none."""
+    desired, observed = state.desired, state.observed
     if observed.finished:
         return []
+    if actions := changes.keep_record(state):
+        return actions
     if desired.stop or observed.aborted:
         return _wind_down(desired, observed, now)
+    return _heal(desired, observed, now) or changes.advance(state) or rebalancing.decide(state)
+
+
+def _heal(desired: Desired, observed: Observed, now: float) -> list[Action]:
     if not observed.served and (abort := _failed_start(observed)):
         return [abort]
     steps = (lifecycle.advance(desired, observed, unit, now) for unit in observed.units.values())

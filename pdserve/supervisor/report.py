@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pdserve.allocation.allocation import Allocation
 from pdserve.engine.transport import Verdict
 from pdserve.findings import Finding
-from pdserve.router.command import ROUTER
 from pdserve.supervisor.lifecycle import last_cause
 from pdserve.supervisor.messages import Path
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.state import Observed, Unit
 from pdserve.supervisor.states import State
 from pdserve.supervisor.status import (
@@ -22,6 +21,7 @@ from pdserve.supervisor.status import (
     WorkerStatus,
 )
 from pdserve.supervisor.store import Store
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 
@@ -39,7 +39,7 @@ class Extras:
     verdict: Callable[[Path], Verdict | None]
 
 
-def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Status:
+def status(observed: Observed, allocation: Allocation, store: Store, extras: Extras) -> Status:
     def pair(path: Path) -> PairStatus:
         proof, found = observed.proofs[path], extras.verdict(path)
         unknown = "simulated" if topology.engine == "simulated" else "unknown"
@@ -58,23 +58,23 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
             "id": unit.id,
             "state": unit.state,
             "pid": unit.pid,
-            "url": plan.url(unit.id),
+            "url": allocation.url(unit.id),
             "restarts": max(0, unit.life - 1),
             "detail": phase or unit.cause,
         }
 
     def order(unit: Unit) -> tuple[int, int, int]:
-        spec = plan.workers[unit.id].spec
+        spec = allocation.workers[unit.id].spec
         return names.index(unit.model), list(Role).index(spec.role), spec.ordinal
 
-    topology = plan.topology
+    topology = allocation.topology
     names = [*(each.model_name for each in topology.models), *(u.model for u in observed.workers)]
     return Status(
         name=store.name,
         state=observed.state,
         pid=None if extras.over else os.getpid(),
-        router_url=plan.url(ROUTER),
-        metrics_url=plan.metrics_url,
+        router_url=allocation.url(ROUTER),
+        metrics_url=allocation.metrics_url,
         admin_url=None if extras.over else extras.admin_url,
         admin_token_file=None if extras.over else str(store.token_file),
         api_key_variable=topology.api_key_variable,
@@ -89,8 +89,8 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
                 **common(unit),
                 model=unit.model,
                 role=str(unit.role),
-                gpu_ids=list(plan.workers[unit.id].spec.gpu_ids),
-                bootstrap_port=plan.workers[unit.id].bootstrap_port,
+                gpu_ids=list(allocation.workers[unit.id].spec.gpu_ids),
+                bootstrap_port=allocation.workers[unit.id].bootstrap_port,
                 in_router=unit.routed,
             )
             for unit in sorted(observed.workers, key=order)

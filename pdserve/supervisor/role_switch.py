@@ -9,30 +9,32 @@ from collections.abc import Collection
 
 import aiohttp
 
+from pdserve.allocation.allocation import Allocation
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.tasks import TroubleError
 from pdserve.topology.model import Role
 
 
-async def until_idle(plan: Plan, session: aiohttp.ClientSession, id_: str) -> None:
+async def until_idle(allocation: Allocation, session: aiohttp.ClientSession, id_: str) -> None:
     """In its old role. Its load report may lag, so the engine is asked whether it could switch."""
-    role = Role.DECODE if plan.workers[id_].recipe.role is Role.PREFILL else Role.PREFILL
-    await _insist(WorkerClient(session, plan.url(id_)), role, 0, rehearsal=True)
+    role = Role.DECODE if allocation.workers[id_].template.role is Role.PREFILL else Role.PREFILL
+    await _insist(WorkerClient(session, allocation.url(id_)), role, 0, rehearsal=True)
 
 
 async def switch_role(
-    plan: Plan, session: aiohttp.ClientSession, id_: str, up: Collection[str]
+    allocation: Allocation, session: aiohttp.ClientSession, id_: str, up: Collection[str]
 ) -> None:
     """Under its new id. A decode that is `up` tells how much memory its CUDA graphs will take."""
-    workers, recipe, graph_gb = plan.workers, plan.workers[id_].recipe, 0.0
-    alike = [other for other in up if other in workers and workers[other].recipe == recipe]
-    if recipe.role is Role.DECODE and alike:
+    workers, template, graph_gb = allocation.workers, allocation.workers[id_].template, 0.0
+    alike = [other for other in up if other in workers and workers[other].template == template]
+    if template.role is Role.DECODE and alike:
         with contextlib.suppress(*http.FAILURES):
-            peer = WorkerClient(session, plan.url(alike[0]))
+            peer = WorkerClient(session, allocation.url(alike[0]))
             graph_gb = await asyncio.wait_for(peer.decode_graph_gb(), 5)
-    await _insist(WorkerClient(session, plan.url(id_)), recipe.role, graph_gb, rehearsal=False)
+    await _insist(
+        WorkerClient(session, allocation.url(id_)), template.role, graph_gb, rehearsal=False
+    )
 
 
 async def _insist(worker: WorkerClient, role: Role, graph_gb: float, *, rehearsal: bool) -> None:

@@ -1,7 +1,6 @@
 """Keeps the router's list of workers as `reconcile` wants it, and so watches the router too."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -10,9 +9,9 @@ from pdserve.host import http, tree
 from pdserve.host.process import Child
 from pdserve.router.client import Member, RouterClient
 from pdserve.router.membership import Membership
-from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.pulse import Silence
-from pdserve.supervisor.tasks import TroubleError
+from pdserve.supervisor.tasks import TroubleError, first_of
 
 _PATIENCE = 30.0  # for a change to the list
 
@@ -20,32 +19,35 @@ _PATIENCE = 30.0  # for a change to the list
 class Roster:
     """It outlasts any one router, which is how a restarted one gets its workers back."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, current: Current) -> None:
+        self._current = current
         self._members: list[Member] = []
         self._ids: dict[str, str] = {}  # by URL, of all that the router may still list
         self._changed = asyncio.Event()
 
     def want(self, workers: frozenset[str]) -> None:
-        plan = self._plan
+        allocation = self._current.allocation
         self._members = [
-            Member(plan.url(id_), plan.workers[id_].spec.role, plan.workers[id_].bootstrap_port)
+            Member(
+                allocation.url(id_),
+                allocation.workers[id_].spec.role,
+                allocation.workers[id_].bootstrap_port,
+            )
             for id_ in sorted(workers)
         ]
         self._ids = {
             url: id_
             for url, id_ in self._ids.items()
-            if id_ in plan.workers and plan.url(id_) == url
+            if id_ in allocation.workers and allocation.url(id_) == url
         }
-        self._ids |= {plan.url(id_): id_ for id_ in workers}
+        self._ids |= {allocation.url(id_): id_ for id_ in workers}
         self._changed.set()
 
     async def maintain(
         self, router: Child, client: RouterClient, report: Callable[[frozenset[str]], object]
     ) -> NoReturn:
         """`report` hears which workers the router lists, whenever that changes."""
-        topology = self._plan.topology
-        membership, silence = Membership(client), Silence(router.pid, topology.health.hang)
+        membership, silence = Membership(client), Silence(router.pid, self._current)
         listed: frozenset[str] = frozenset()
         agreed_at = time.monotonic()
         while True:
@@ -57,7 +59,7 @@ class Roster:
                     urls, agreed = await membership.step(self._members)
             except http.FAILURES:
                 silence.goes_on(frozen=any(map(tree.is_stopped, router.known)))
-                if silence.seconds > topology.timeouts.stall:
+                if silence.seconds > self._current.topology.timeouts.stall:
                     raise TroubleError("hung: it computes, but does not answer") from None
                 agreed_at = time.monotonic()
                 await asyncio.sleep(0.1)
@@ -66,8 +68,7 @@ class Roster:
             if (ids := frozenset(self._ids[url] for url in urls & self._ids.keys())) != listed:
                 report(listed := ids)
             if agreed:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), silence.period)
+                await first_of(self._changed.wait(), silence.pause())
                 agreed_at = time.monotonic()
             elif time.monotonic() - agreed_at > _PATIENCE:
                 raise TroubleError(f"would not update its workers {membership.refusal}".strip())

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from pdserve.router.command import ROUTER
 from pdserve.supervisor.messages import Move, Path, Probe
 from pdserve.supervisor.state import Observed, Unit
 from pdserve.supervisor.states import State
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 
 PROBES_PER_WORKER = 4

@@ -1,33 +1,55 @@
-"""What is wanted and what is known. Plain data: `ledger` changes it, `reconcile` reads it."""
+"""What is wanted and what is known. Plain data: `reduce` changes it, `reconcile` reads it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
+from typing import Self
 
-from pdserve.router.command import ROUTER
-from pdserve.supervisor.messages import Abort, Gone, Path
+from pdserve.control.balance import Sample
+from pdserve.control.requests import Rejection, Request
+from pdserve.status.gpus import GpuSupply
+from pdserve.supervisor.messages import Abort, FailedTrial, Gone, Path, RouterChoice, Stop
 from pdserve.supervisor.states import DeploymentState, State
-from pdserve.topology.model import Health, Role, Timeouts
+from pdserve.topology import templates
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import Health, Role, Timeouts, Topology
+from pdserve.topology.templates import DesiredWorker, Kind, Template
 
 CONFIRMED = 3  # failed probes in a row that make a fault
-
-Kind = tuple[str, bool]  # a model, and whether it is served undivided
-
-
-class Stop(IntEnum):
-    NO = 0
-    DRAIN = 1
-    NOW = 2
 
 
 @dataclass
 class Desired:
-    timeouts: Timeouts = field(default_factory=Timeouts)
-    health: Health = field(default_factory=Health)
+    spec: DeploymentSpec  # the goal
+    router: RouterChoice
+    workers: list[DesiredWorker] = field(init=False)
+    pools: frozenset[str] = field(init=False)  # those of the wanted workers
     stop: Stop = Stop.NO
     replace: dict[str, int] = field(default_factory=dict)  # id -> the life that should end
-    pools: frozenset[str] = frozenset()  # those of the wanted workers
     shortfall: str = ""  # what is wanted, but does not even exist
+
+    def __post_init__(self) -> None:
+        self.aim_at(self.spec)
+
+    def aim_at(self, spec: DeploymentSpec) -> None:
+        self.spec, self.workers = spec, templates.wanted(spec.topology)
+        self.pools = frozenset(want.template.pool for want in self.workers)
+
+    @property
+    def topology(self) -> Topology:
+        return self.spec.topology
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self.topology.timeouts
+
+    @property
+    def health(self) -> Health:
+        return self.topology.health
+
+    def is_outdated(self, unit: "Unit") -> bool:
+        return unit.life <= self.replace.get(unit.id, -1)
 
 
 @dataclass(frozen=True)
@@ -43,15 +65,14 @@ class Unit:
     """A worker, or the router, which has no role."""
 
     id: str
-    role: Role | None
-    model: str = ""
-    pool: str = ""
-    shared_gpus: frozenset[int] = frozenset()
+    template: Template | None = None
+    gpu_ids: tuple[int, ...] = ()
+    can_switch: bool = False  # to the other side, in place
     fetched: bool = False
     served: bool = False  # it has been ready once
     trial: bool = False  # until then, any fault fails the change that asked for it
     leaving: str = ""  # why it is retired, if it is
-    heir_of: str | None = None
+    successor_of: str | None = None  # the worker whose process it takes over
     state: State = State.PENDING
     cause: str = ""
     since: float = 0
@@ -74,6 +95,18 @@ class Unit:
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
     last_words: Gone | None = None
+
+    @property
+    def role(self) -> Role | None:
+        return self.template.role if self.template else None
+
+    @property
+    def model(self) -> str:
+        return self.template.model if self.template else ""
+
+    @property
+    def pool(self) -> str:
+        return self.template.pool if self.template else ""
 
     @property
     def kind(self) -> Kind:
@@ -120,6 +153,7 @@ class Observed:
     proofs: dict[Path, Proof] = field(default_factory=dict)
     paths: dict[str, list[Path]] = field(default_factory=dict)  # by the units on them
     only: Kind | None = None  # all that the router can serve, if it does not route by name
+    gpus: GpuSupply = field(default_factory=GpuSupply)
     state: DeploymentState = DeploymentState.STARTING
     cause: str = ""
     fetch_error: str | None = None
@@ -130,7 +164,7 @@ class Observed:
     journal: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.add(Unit(ROUTER, None, fetched=True))
+        self.add(Unit(ROUTER, fetched=True))
 
     def add(self, unit: Unit) -> None:
         """With a path to each worker of its pool on the other side."""
@@ -150,6 +184,8 @@ class Observed:
             for other in set(path) - {id_}:
                 self.paths[other].remove(path)
         del self.units[id_]
+        for unit in self.workers:
+            unit.successor_of = None if unit.successor_of == id_ else unit.successor_of
 
     @property
     def router(self) -> Unit:
@@ -157,7 +193,7 @@ class Observed:
 
     @property
     def workers(self) -> list[Unit]:
-        return [unit for unit in self.units.values() if unit.role]
+        return [unit for unit in self.units.values() if unit.template]
 
     def peers(self, unit: Unit) -> Iterator[tuple[Unit, Proof]]:
         """The workers at the other end of each of its pairs."""
@@ -176,3 +212,45 @@ class Observed:
         peers = {peer.state for peer, _ in self.peers(unit) if not peer.leaving}
         alone = unit.role in (Role.PREFILL, Role.DECODE) and peers <= {State.FAILED}
         return alone or State.FAILED in (unit.state, self.router.state)
+
+
+@dataclass
+class ChangeLog:
+    """The requests between the last settled spec and the goal."""
+
+    settled: DeploymentSpec
+    settled_router: RouterChoice
+    unfinished: DeploymentSpec | None = None  # the goal of the last run, if it did not get there
+    pending: list[Request] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)  # told once the rollback is over
+    failures: list[FailedTrial] = field(default_factory=list)
+    active: bool = False  # there may be something to do
+    allocating: bool = False
+    saved: bool = False
+
+    def is_changing(self, model: str) -> bool:
+        return any(request.is_about(model) for request in self.pending)
+
+
+@dataclass
+class LoadHistory:
+    lives: tuple[tuple[str, int], ...] = ()  # of the workers that the samples are of
+    samples: list[Sample] = field(default_factory=list)
+    moved_at: float = -math.inf
+    moved_to: Role | None = None
+
+
+@dataclass
+class ControlState:
+    desired: Desired
+    observed: Observed
+    changes: ChangeLog
+    loads: dict[str, LoadHistory] = field(default_factory=dict)  # by model
+
+    @classmethod
+    def initial(
+        cls, spec: DeploymentSpec, gpus: GpuSupply, unfinished: DeploymentSpec | None = None
+    ) -> Self:
+        router = RouterChoice.of(spec.topology)
+        observed = Observed(only=router.only, gpus=gpus)
+        return cls(Desired(spec, router), observed, ChangeLog(spec, router, unfinished))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pdserve.engine.transport import Clues, Verdict, judge
 from pdserve.host import sysfs
 from pdserve.host.files import LogReader
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.messages import Path
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.store import Store
 
 
@@ -29,9 +29,9 @@ class Witness:
 
 
 class Transports:
-    def __init__(self, plan: Plan, store: Store) -> None:
+    def __init__(self, current: Current, store: Store) -> None:
         self.witnesses: dict[str, Witness] = {}
-        self._plan, self._store = plan, store
+        self._current, self._store = current, store
 
     def begin(self, id_: str, earlier: Witness | None = None) -> None:
         """A process that changes sides has already said what it had to."""
@@ -63,7 +63,7 @@ class Transports:
                 witness.waiting -= 1
         for witness in pair:
             witness.reader = witness.reader if witness.waiting else None
-        launch = self._plan.workers[path[0]].launch
+        launch = self._current.allocation.workers[path[0]].launch
         verdict = judge(launch.backend, launch.model.device, prefill.clues, decode.clues, moved)
         prefill.verdicts[path[1]] = (decode, verdict)
         return verdict

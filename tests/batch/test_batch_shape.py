@@ -1,7 +1,6 @@
 """A node's place in its job, a cluster's replicas, and a rank's command line."""
 
 import asyncio
-import contextlib
 import json
 
 import pytest
@@ -11,7 +10,7 @@ from support import ROOT
 from pdserve.cluster import documents, membership
 from pdserve.cluster.documents import private
 from pdserve.cluster.membership import Membership
-from pdserve.cluster.rank import Place, RankPlan
+from pdserve.cluster.rank import Place, allocate_rank
 from pdserve.cluster.shape import Shape, shape_for
 from pdserve.errors import UsageError
 from pdserve.host import host_file
@@ -93,7 +92,7 @@ def test_what_does_not_fit_is_refused(document, cluster, nodes, said):
 def test_a_rank_holds_its_share_and_is_told_of_the_whole(monkeypatch):
     monkeypatch.delenv("SGLANG_HOST_IP", raising=False)
     document = private(direct(16, engine="simulated", args="--enable-dp-attention --dp-size 2"))
-    with contextlib.closing(RankPlan(document, Place(1, 2, "127.0.0.3", "127.0.0.2:9"))) as plan:
+    with allocate_rank(document, Place(1, 2, "127.0.0.3", "127.0.0.2:9")) as plan:
         spec = plan.process("direct-0")
     flags = ("--tp-size", "--nnodes", "--node-rank", "--dist-init-addr")
     assert [spec.argv[spec.argv.index(f) + 1] for f in flags] == ["16", "2", "1", "127.0.0.2:9"]

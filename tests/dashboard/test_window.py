@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from pdserve.engine.client import Load
 from pdserve.metrics import window
 from pdserve.metrics.scrape import Answer
+from pdserve.status.load import Load
 from pdserve.topology.model import Role
 
 

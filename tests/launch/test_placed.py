@@ -1,15 +1,18 @@
 """From a host's inventory to workers' command lines."""
 
+import dataclasses
 import json
 
 import pytest
-from support import ROOT, write_topology
+from support import EXAMPLES, ROOT, write_topology
 
 import pdserve
+from pdserve.allocation.allocation import Allocation
+from pdserve.allocation.allocator import dry_run
 from pdserve.engine.transport import Verdict
 from pdserve.supervisor import lifecycle
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.messages import Start
-from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.state import Observed, Unit
 from pdserve.topology import reserved
 
@@ -20,7 +23,7 @@ HOSTS = ROOT / "tests/hosts"
 def plan(tmp_path):
     def plan(host, **keys):
         path = write_topology(tmp_path, **{"engine": "sglang"} | keys)
-        return Plan(pdserve.load_topology(path), dry_run=True, host_file=host)
+        return dry_run(pdserve.load_topology(path), host)
 
     return plan
 
@@ -44,6 +47,16 @@ def test_a_dry_run_on_another_host_avoids_its_busy_card_and_says_why(cli):
     assert "--dry-run" in cli.run("up", path, "--host-file", host, code=2).stderr
 
 
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda path: path.stem)
+def test_an_allocation_is_frozen_and_comes_back_whole_from_json(file):
+    made = dry_run(pdserve.load_topology(file), HOSTS / "nvswitch.json")
+    back = Allocation.from_json(made.to_json())
+    assert back == made
+    assert back.describe() == made.describe()
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        made.admin_port = 1
+
+
 def test_explicit_ids_win_with_a_warning(plan):
     made = plan(HOSTS / "two-socket-pcie.json", prefill={"tp": 2, "gpus": [0, 7]})
     assert made.process("prefill-0").gpu_ids == (0, 7)
@@ -53,7 +66,7 @@ def test_explicit_ids_win_with_a_warning(plan):
 def test_each_rank_gets_its_nearest_nic_and_its_numa_node(plan):
     keys = {"prefill": {"tp": 3, "gpus": [0, 1, 7]}, "transfer": {"ib_device": "auto"}}
     made = plan(HOSTS / "two-socket-pcie.json", **keys)
-    inventory, argv = made.site.inventory, made.process("prefill-0").argv
+    inventory, argv = made.host.inventory, made.process("prefill-0").argv
     nodes = {nic.name: nic.numa_node for nic in inventory.rdma}
     nics = json.loads(flag(made, "prefill-0", "--disaggregation-ib-device"))
     expected = [inventory.gpus[gpu].numa_node for gpu in (0, 1, 7)]
@@ -74,9 +87,9 @@ def test_workers_on_one_card_split_its_memory_and_start_in_turn(plan, tmp_path, 
     (host := tmp_path / "one.json").write_text('{"gpus": [{"name": "L4", "memory_bytes": 24e9}]}')
     made = plan(host, share_gpus=True, **keys)
     assert [flag(made, id_, "--mem-fraction-static") for id_ in made.workers] == fractions
-    observed = Observed()
-    for each in map(made.enlistment, made.workers):
-        observed.add(Unit(each.id, each.role, shared_gpus=each.shared_gpus))
+    observed = Observed(gpus=made.host.supply)
+    for id_, each in made.workers.items():
+        observed.add(Unit(id_, each.template, each.spec.gpu_ids))
     assert lifecycle.in_turn(observed, list(map(Start, made.workers))) == [Start("prefill-0")]
 
 
@@ -105,7 +118,7 @@ def test_with_force_rdma_a_pair_passes_only_over_rdma(plan, transport):
             return Verdict(transport, "so says its log")
 
     made = plan(HOSTS / "nvswitch.json", transfer={"force_rdma": True, "ib_device": "auto"})
-    prober = Prober(made, None, {}, Judged(), print)
+    prober = Prober(Current(made), None, {}, Judged(), print)
     outcome, error = asyncio.run(prober.probe(("prefill-0", "decode-0"), (), True))
     assert (outcome is Outcome.PASSED) == (transport == "rdma") == ("so says" not in error)
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import write_topology
 
 import pdserve
+from pdserve.allocation.allocator import dry_run
 from pdserve.engine import devices, install
 from pdserve.host import gpus
 from pdserve.host.ports import PortBook
-from pdserve.supervisor.plan import Plan
 from pdserve.topology import reserved
 
 
@@ -21,7 +21,7 @@ def plan(tmp_path, monkeypatch):
 
     def plan(**keys):
         path = write_topology(tmp_path, **{"engine": "sglang", "router": {}} | keys)
-        return Plan(pdserve.load_topology(path), dry_run=True)
+        return dry_run(pdserve.load_topology(path))
 
     return plan
 
@@ -138,7 +138,7 @@ def test_secrets_are_masked_and_the_routers_key_is_not_in_its_arguments(plan):
     shown = json.dumps(made.describe())
     assert "secret-" not in shown
     assert '"MAX_TOKENS": "5"' in shown
-    assert made.router_key not in shown + " ".join(made.process("router").argv)
+    assert made.router.key not in shown + " ".join(made.process("router").argv)
     assert {f"secret-{n}" for n in (1, 2, 3, 4)} <= set(made.process("decode-0").secrets())
 
 

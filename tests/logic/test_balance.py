@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.engine.client import Load
-from pdserve.supervisor.balance import Sample, decide, last_window, sample
+from pdserve.control.balance import Sample, decide, last_window, sample
+from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
 BOUNDS = Rebalance(window=10, cooldown=20)

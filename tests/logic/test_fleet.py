@@ -5,35 +5,40 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.supervisor import fleet
-from pdserve.supervisor.fleet import Add, Member, Remove, Room, Switch
-from pdserve.supervisor.recipes import Recipe, Wanted
+from pdserve.control import rollout
+from pdserve.control.rollout import Add, Capacity, Member, Remove, Switch
 from pdserve.topology.model import Role
+from pdserve.topology.templates import DesiredWorker, Template
 
 ROLES = dict(zip("pdx", Role, strict=True))
 
 
 def wants(letters, model="m", tp=1, settings="a", pool="k"):
     """A letter a worker: p for prefill, d for decode, x for direct."""
-    return [Wanted(Recipe(model, ROLES[each], tp, model + pool, settings)) for each in letters]
+    return [
+        DesiredWorker(Template(model, ROLES[each], tp, model + pool, settings)) for each in letters
+    ]
 
 
 def running(wanted, can_switch=False):
     cards = iter(range(100))
     return [
         Member(
-            f"w{i}", w.recipe, tuple(next(cards) for _ in range(w.recipe.tp)), can_switch=can_switch
+            f"w{i}",
+            w.template,
+            tuple(next(cards) for _ in range(w.template.tp)),
+            can_switch=can_switch,
         )
         for i, w in enumerate(wanted)
     ]
 
 
 def room(count, **more):
-    return Room(frozenset(range(count)), **more)
+    return Capacity(frozenset(range(count)), **more)
 
 
 def story(old, new, cards, can_switch=False):
-    steps, down, _ = vars(fleet.rehearse(new, running(old, can_switch), room(cards))).values()
+    steps, down, _ = vars(rollout.rehearse(new, running(old, can_switch), room(cards))).values()
     return "".join({Add: "+", Remove: "-", Switch: "~"}[type(step)] for step in steps), down
 
 
@@ -63,26 +68,28 @@ def test_an_outage_that_cannot_be_avoided_is_foretold():
 
 def test_the_old_waits_for_the_new_to_serve():
     old, new = wants("x"), wants("x", settings="b")
-    joining = Member("new", new[0].recipe, (1,), serving=False, joining=True)
-    assert fleet.next_step(new, [*running(old), joining], room(2)) is None
-    assert fleet.next_step(old, [*running(old), joining], room(2)).id == "new"
+    joining = Member("new", new[0].template, (1,), serving=False, joining=True)
+    assert rollout.next_step(new, [*running(old), joining], room(2)) is None
+    assert rollout.next_step(old, [*running(old), joining], room(2)).id == "new"
 
 
 def test_the_one_that_is_down_goes_first():
     first, second = running(wants("xx"))
-    assert fleet.next_step(wants("x"), [replace(first, serving=False), second], room(2)).id == "w0"
+    assert (
+        rollout.next_step(wants("x"), [replace(first, serving=False), second], room(2)).id == "w0"
+    )
 
 
 def test_a_worker_on_a_lost_gpu_is_placed_again_only_if_there_is_room():
     for cards, expected in (({1, 2}, [Remove, Add]), ({1}, [Remove])):
-        left = Room(frozenset(cards), lost=frozenset({0}))
-        steps = fleet.rehearse(wants("xx"), running(wants("xx")), left).steps
+        left = Capacity(frozenset(cards), lost=frozenset({0}))
+        steps = rollout.rehearse(wants("xx"), running(wants("xx")), left).steps
         assert list(map(type, steps)) == expected
 
 
 def test_listed_gpus_are_cleared_of_whoever_has_them():
     pinned = replace(wants("x", model="n")[0], gpu_ids=(0,))
-    found = fleet.rehearse([*wants("x"), pinned], running(wants("x")), room(2))
+    found = rollout.rehearse([*wants("x"), pinned], running(wants("x")), room(2))
     assert [(type(s), getattr(s, "cards", None)) for s in found.steps] == [
         (Add, {1}),
         (Remove, None),
@@ -93,7 +100,7 @@ def test_listed_gpus_are_cleared_of_whoever_has_them():
 
 def test_a_worker_beyond_a_lowered_budget_is_moved_into_it():
     far = [replace(running(wants("x"))[0], gpu_ids=(3,))]
-    steps = fleet.rehearse(wants("x"), far, room(1, budget=1)).steps
+    steps = rollout.rehearse(wants("x"), far, room(1, budget=1)).steps
     assert list(map(type, steps)) == [Add, Remove]
 
 
@@ -106,11 +113,11 @@ def layouts(draw, cards=8):
             "pd" + draw(st.text("pdx", max_size=4)) if split else "x" * draw(st.integers(1, 4))
         )
         more = wants(letters, model, draw(st.sampled_from([1, 1, 2])), draw(st.sampled_from("ab")))
-        if sum(want.recipe.tp for want in found + more) <= cards:
+        if sum(want.template.tp for want in found + more) <= cards:
             found += more
     order = iter(draw(st.permutations(range(cards))))
     return [
-        replace(want, gpu_ids=tuple(next(order) for _ in range(want.recipe.tp)))
+        replace(want, gpu_ids=tuple(next(order) for _ in range(want.template.tp)))
         if draw(st.integers(0, 5)) == 0
         else want
         for want in found
@@ -124,7 +131,7 @@ def test_any_goal_is_reached_whatever_finishes_first(old, goals, can_switch, rng
     members, made = running(old, can_switch), 0
     for goal in goals:
         for _ in range(200 if goal is goals[-1] else rng.randrange(6)):
-            step = fleet.next_step(goal, members, room(8))
+            step = rollout.next_step(goal, members, room(8))
             moving = [m for m in members if m.joining or m.leaving]
             if step is None and not moving:
                 break
@@ -137,18 +144,18 @@ def test_any_goal_is_reached_whatever_finishes_first(old, goals, can_switch, rng
             if isinstance(step, Remove):
                 members.append(replace(gone, leaving=True, serving=False, joining=False))
                 continue
-            tp, made = step.wanted.recipe.tp, made + 1
+            tp, made = step.wanted.template.tp, made + 1
             seat = gone.gpu_ids if isinstance(step, Switch) else rng.sample(sorted(step.cards), tp)
             seat = step.wanted.gpu_ids or tuple(seat)
-            members.append(Member(f"n{made}", step.wanted.recipe, seat, False, True))
+            members.append(Member(f"n{made}", step.wanted.template, seat, False, True))
             assert max(Counter(card for m in members for card in m.gpu_ids).values()) == 1
-    assert Counter(m.recipe for m in members) == Counter(want.recipe for want in goals[-1])
+    assert Counter(m.template for m in members) == Counter(want.template for want in goals[-1])
     assert {w.gpu_ids for w in goals[-1] if w.gpu_ids} <= {m.gpu_ids for m in members}
 
 
 @given(layouts(), layouts())
 def test_what_is_wanted_as_it_is_is_never_touched(old, new):
     old, new = ([replace(want, gpu_ids=None) for want in each] for each in (old, new))
-    steps = fleet.rehearse(new, running(old), room(8)).steps
-    common = Counter(w.recipe for w in old) & Counter(w.recipe for w in new)
+    steps = rollout.rehearse(new, running(old), room(8)).steps
+    common = Counter(w.template for w in old) & Counter(w.template for w in new)
     assert len(steps) == len(old) + len(new) - 2 * common.total()

@@ -9,9 +9,8 @@ from world import World
 
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.lifecycle import backoff
+from pdserve.supervisor.messages import Stop
 from pdserve.supervisor.routing import patrol_round
-from pdserve.supervisor.state import Stop
-from pdserve.topology.model import Health
 
 
 def serving(*shape, **options):
@@ -21,12 +20,12 @@ def serving(*shape, **options):
 
 
 def test_nothing_is_routed_before_every_pair_is_proved_and_the_router_comes_last():
-    actions = serving(2, 2).actions
+    actions = (world := serving(2, 2)).actions
     probes = [action.path for action in actions if isinstance(action, m.Probe)]
     first_route = next(i for i, action in enumerate(actions) if isinstance(action, m.Route))
     assert len([a for a in actions[:first_route] if isinstance(a, m.Probe)]) == 4
     assert probes[4:] == [("router",)]
-    assert actions[-1] == m.Declare("ready")
+    assert actions[-2:] == [m.Declare("ready"), m.Save(world.desired.spec, None)]
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (1, 2), (2, 1), (3, 4)])
@@ -86,7 +85,7 @@ def test_direct_workers_carry_on_alone_when_the_only_prefill_fails():
 
 @pytest.mark.parametrize(("ready_for", "end"), [(5, "failed"), (25, "ready")])
 def test_the_count_of_restarts_resets_only_after_sustained_readiness(ready_for, end):
-    world = serving(0, 0, 1, health=Health(max_restarts=2, stable=20))
+    world = serving(0, 0, 1, health={"max_restarts": 2, "stable": 20})
     for _ in range(3):
         world.run(ready_for).crash("direct-0")
     assert world.run(5).observed.state == end

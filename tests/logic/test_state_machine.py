@@ -1,15 +1,32 @@
-"""Any order of faults, commands and late news. `World` checks each action as it is taken."""
+"""Any order of faults, commands, changes and late news. `World` checks each action."""
+
+import contextlib
+from collections import Counter
+from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from world import World
+from world import BROKEN, World
 
+from pdserve.control import rebalancing
+from pdserve.control.balance import Sample
+from pdserve.errors import ConflictError, UsageError
 from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import Stop
-from pdserve.topology.model import Health
+from pdserve.supervisor.messages import Stop
+from pdserve.topology.model import Role
 
 index = st.integers(0, 20)
+FILES = [
+    {},
+    {"decode": {"args": ["--max-running-requests", 9]}},
+    {"args": ["--page-size", 16]},
+    {"decode": {"args": [BROKEN]}},
+    {"router": {"args": ["--policy", "round_robin"]}},
+    {"router": {"args": [BROKEN]}},
+    {"router": {"implementation": "smg"}},
+    {"router": {"implementation": "sglang-router"}},
+]
 
 
 class Supervision(RuleBasedStateMachine):
@@ -19,7 +36,7 @@ class Supervision(RuleBasedStateMachine):
         max_restarts=st.sampled_from([1, 100]),
     )
     def start(self, shape, ready, max_restarts):
-        self.world = World(*shape, health=Health(max_restarts=max_restarts))
+        self.world = World(*shape, health={"max_restarts": max_restarts})
         self.world.run(2 if ready else 0)
 
     def pick(self, number):
@@ -99,3 +116,73 @@ class Supervision(RuleBasedStateMachine):
 
 TestSupervision = Supervision.TestCase
 TestSupervision.settings = settings(max_examples=100, stateful_step_count=40)
+
+
+class Changing(Supervision):
+    """The same faults, among changes that may fail, GPUs that go, and rebalancing."""
+
+    @initialize(
+        shape=st.sampled_from([(1, 1, 0), (2, 2, 0), (1, 3, 0), (1, 1, 1)]),
+        budget=st.sampled_from([4, 6]),
+    )
+    def start(self, shape, budget):
+        keys = {"gpu_budget": budget, "rebalance": {"window": 1, "cooldown": 1}}
+        self.world = World(*shape, health={"max_restarts": 100}, **keys).run(2)
+
+    @rule(prefill=st.integers(1, 3), decode=st.integers(1, 3))
+    def an_operator_scales(self, prefill, decode):
+        counts = {Role.PREFILL: prefill, Role.DECODE: decode}
+        with contextlib.suppress(ConflictError):
+            self.world.request(lambda spec: spec.scale("m", counts))
+
+    @rule(keys=st.sampled_from(FILES))
+    def an_operator_applies(self, keys):
+        with contextlib.suppress(UsageError):
+            self.world.apply(**keys)
+
+    @rule(lost=st.sets(st.integers(0, 3), max_size=1))
+    def a_gpu_goes_or_returns(self, lost):
+        self.world.tell(m.GpusSurveyed(replace(self.world.observed.gpus, lost=frozenset(lost))))
+        self.world.decide()
+
+    @rule(queue=st.sampled_from([0, 5]))
+    def one_side_starves(self, queue):
+        world = self.world
+        units = rebalancing.steady_workers(world.state, "m")
+        counts = [sum(unit.role is side for unit in units) for side in rebalancing.SIDES]
+        for _ in range(3 * all(counts)):
+            world.now += 1
+            sample = Sample(world.now, *counts, queue, 0, 0.1 if queue else 1)
+            world.tell(m.LoadSampled("m", rebalancing.lives(units), sample, 1))
+        world.decide(check_purity=True)
+
+    @invariant()
+    def ready_means_proved(self):
+        """Of the workers that no change is bringing in or taking out."""
+        observed = self.world.observed
+        if observed.state == "ready":
+            staying = [unit for unit in observed.workers if not (unit.trial or unit.leaving)]
+            assert all(unit.routed and unit.alive for unit in staying)
+
+    @invariant()
+    def what_is_stored_was_proved(self):
+        for model in self.world.saved.proved.topology.models:
+            assert BROKEN not in model.args_for(Role.DECODE) + model.router_args
+
+    def teardown(self):
+        """Every request is answered, and what runs is what was last agreed."""
+        world, observed = self.world, self.world.observed
+        world.tell(m.GpusSurveyed(replace(observed.gpus, lost=frozenset())))
+        world.pending += [m.Silent(u.id, u.life, False) for u in observed.workers if u.healthy]
+        world.run(200, step=1)
+        if not observed.finished:
+            assert None not in world.answers.values()
+            assert (observed.state, world.state.changes.active) == ("ready", False)
+            wanted = Counter(each.template for each in world.desired.workers)
+            assert Counter(unit.template for unit in observed.workers) == wanted
+            assert world.saved == m.Save(world.desired.spec, None)
+        super().teardown()
+
+
+TestChanging = Changing.TestCase
+TestChanging.settings = settings(max_examples=60, stateful_step_count=30)

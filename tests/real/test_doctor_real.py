@@ -4,14 +4,15 @@ import json
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from support import REAL, write_topology
 
 import pdserve
+from pdserve.allocation.allocator import dry_run
 from pdserve.cli import doctor_work
 from pdserve.diagnosis.scan import diagnose
-from pdserve.supervisor.plan import Plan
 
 # One import of SGLang serves every fault: each runs in a fork, with a log of its own.
 PROVOKE = """
@@ -62,19 +63,14 @@ def test_preflight_refuses_what_the_engine_would_and_its_log_says_the_same(tmp_p
     )
     assert examine(sound) == []
 
-    runs, plans = [], []
-    try:
-        for code, keys in FAULTS.items():
-            file = write_topology(tmp_path, **base | keys)
-            assert errors(examine(file)) == [code]
-            plans.append(Plan(pdserve.load_topology(file), dry_run=True))
-            spec = plans[-1].process("prefill-0")
-            runs.append((str(tmp_path / code), spec.argv, dict(spec.env)))
-        argv = [sys.executable, "-P", "-c", PROVOKE, json.dumps(runs)]
-        subprocess.run(argv, env=spec.environment(), check=True, timeout=600, capture_output=True)
-    finally:
-        for plan in plans:
-            plan.close()
+    runs = []
+    for code, keys in FAULTS.items():
+        file = write_topology(tmp_path, **base | keys)
+        assert errors(examine(file)) == [code]
+        spec = dry_run(pdserve.load_topology(file)).process("prefill-0")
+        runs.append((str(tmp_path / code), spec.argv, dict(spec.env)))
+    argv = [sys.executable, "-P", "-c", PROVOKE, json.dumps(runs)]
+    subprocess.run(argv, env=spec.environment(), check=True, timeout=600, capture_output=True)
     assert [errors(diagnose([tmp_path / code]))[0] for code in FAULTS] == list(FAULTS)
 
 
@@ -83,9 +79,7 @@ def test_a_router_whose_metrics_port_is_taken(tmp_path, implementation):
     file = write_topology(tmp_path, router={"implementation": implementation})
     with socket.create_server(("127.0.0.1", 0)) as taken, (tmp_path / "log").open("w") as log:
         port = taken.getsockname()[1]
-        plan = Plan(pdserve.load_topology(file), dry_run=True)
-        plan.ports.metrics = port
-        spec = plan.process("router")
-        plan.close()
+        made = dry_run(pdserve.load_topology(file))
+        spec = replace(made, router=replace(made.router, metrics_port=port)).process("router")
         subprocess.run(spec.argv, env=spec.environment(), stdout=log, stderr=log, timeout=120)
     assert errors(diagnose([tmp_path / "log"])) == ["metrics-port-in-use"]

@@ -23,7 +23,7 @@ from support import (
 )
 
 import pdserve
-from pdserve.supervisor.plan import Plan
+from pdserve.allocation.allocator import dry_run
 from pdserve.supervisor.store import Store
 from pdserve.topology import reserved
 
@@ -54,7 +54,7 @@ def test_the_installed_parsers_accept_our_command_lines_and_our_reserved_flags(t
     topologies = [
         pdserve.load_topology(path, device=d) for path in (*EXAMPLES, odd) for d in ("cuda", "cpu")
     ]
-    lines = [p["argv"] for t in topologies for p in Plan(t, dry_run=True).describe()["processes"]]
+    lines = [p["argv"] for t in topologies for p in dry_run(t).describe()["processes"]]
     run = subprocess.run(
         [sys.executable, "-c", PARSE], input=json.dumps(lines), capture_output=True, text=True
     )
@@ -85,7 +85,7 @@ os._exit(-ends[0][0].batch_transfer_sync_write(peer, source, target, [256] * 500
 
 def test_mooncake_over_tcp_can_move_a_fragmented_kv_cache(tmp_path):
     topology = pdserve.load_topology(write_topology(tmp_path, **REAL))
-    env = Plan(topology, dry_run=True).process("prefill-0").environment() | {"MC_FORCE_TCP": "1"}
+    env = dry_run(topology).process("prefill-0").environment() | {"MC_FORCE_TCP": "1"}
     run = subprocess.run([sys.executable, "-c", SCATTER], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-2000:]
 

@@ -7,6 +7,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from support import (
     causes,
@@ -131,6 +132,38 @@ def test_router_arguments_that_do_not_work_are_rolled_back(tmp_path):
             up.apply(topology(tmp_path, router={"port": 1}))
 
 
+def test_health_settings_take_effect_on_what_already_runs(tmp_path):
+    never = {"interval": "1h", "hang": "1h", "reconcile": "1h"}
+    with serve(tmp_path, health=never, decode={"count": 3}) as up:
+        inject_fault(up, "decode-0", "corrupt-kv")
+        os.kill(worker(up, "decode-1").pid, signal.SIGSTOP)
+        http.post(
+            f"{worker(up, 'decode-2').url}/update_weights_from_disk", json={"model_path": "z"}
+        )
+        soon = {"interval": 0.5, "hang": 3, "reconcile": 0.5}
+        up.apply(topology(tmp_path, health=soon, decode={"count": 3}))
+        for number, cause in enumerate(("wrong text", "stopped by a signal", "wrong model")):
+            wait_for(lambda n=number, c=cause: c in causes(up, f"decode-{n}"))
+
+
+def test_a_longer_drain_and_another_router_take_effect(tmp_path):
+    def runs(module):
+        return module in " ".join(psutil.Process(worker(up, "router").pid).cmdline())
+
+    with contextlib.ExitStack() as streams:
+        with serve(tmp_path, timeouts={"drain": 0.2}) as up:
+            for name, module in (("smg", "smg."), ("sglang-router", "sglang_router.")):
+                keys = {"router": {"port": 0, "implementation": name}}
+                up.apply(topology(tmp_path, **keys, timeouts={"drain": 0.2}))
+                assert runs(module)
+                assert complete(up.router_url)
+            before = restarts(up)
+            up.apply(topology(tmp_path, **keys, timeouts={"drain": 120}))
+            assert restarts(up) == before == {"router": 2}
+            rest = streams.enter_context(streaming(up.router_url, 800))
+        assert len(rest()) == 801
+
+
 def test_a_second_model_swaps_the_router_without_cutting_a_stream(tmp_path):
     with serve(tmp_path) as up:
         before, url = pids(up), up.router_url
@@ -228,7 +261,7 @@ def test_drift_is_mended(tmp_path):
         assert "serves the wrong model: tiny from z" in causes(up, "decode-0")
 
         router = worker(up, "router")
-        key = up._runner._running[1].plan.router_key
+        key = up._runner._running[1].allocation.router.key
         headers = {"Authorization": f"Bearer {key}"}
 
         def listed():

@@ -1,6 +1,5 @@
 """The page's topology file has to launch what its script does."""
 
-import contextlib
 import re
 import shlex
 
@@ -8,7 +7,7 @@ import pytest
 from support import ROOT
 
 import pdserve
-from pdserve.supervisor.plan import Plan
+from pdserve.allocation import allocator
 from pdserve.topology import reserved
 
 PAGE = (ROOT / "docs/migrating.md").read_text()
@@ -29,8 +28,7 @@ def commands(module):
 def processes(tmp_path_factory):
     file = tmp_path_factory.mktemp("page") / "qwen.yaml"
     file.write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
-    with contextlib.closing(Plan(pdserve.load_topology(file), dry_run=True)) as plan:
-        return plan.describe()["processes"]
+    return allocator.dry_run(pdserve.load_topology(file)).describe()["processes"]
 
 
 def test_each_worker_gets_the_scripts_flags_and_variables(processes):

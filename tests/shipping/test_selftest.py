@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, serve
 
 from pdserve import PdserveError
+from pdserve.allocation.allocator import dry_run
 from pdserve.engine import install
 from pdserve.host import host_file
 from pdserve.host.extras import install_command
@@ -14,7 +15,6 @@ from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
 from pdserve.selftest import cases, checks, leftovers
 from pdserve.selftest.report import Report, Result
 from pdserve.selftest.trial import Trial
-from pdserve.supervisor.plan import Plan
 from pdserve.topology.document import from_document, to_document
 
 GIB = 1 << 30
@@ -70,9 +70,8 @@ def test_the_rdma_case_forbids_tcp_and_keeps_off_a_busy_card():
     file = ROOT / "tests/hosts/busy-card.json"
     inventory = host_file.read(file)
     (case,) = cases.split(cases.Order(backends=["Mooncake_RDMA"]), inventory)
-    plan = Plan(case.topology, dry_run=True, host_file=file)
+    plan = dry_run(case.topology, file)
     workers = [each for each in plan.describe()["processes"] if each["role"] != "router"]
-    plan.close()
     assert [each["env"]["MC_FORCE_HCA"] for each in workers] == ["1"] * 3
     busy = {gpu.id for gpu in inventory.gpus if gpu.busy}
     assert busy

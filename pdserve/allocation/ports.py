@@ -11,26 +11,37 @@ from pdserve.topology.model import DEFAULT_PORT_BASES, LOOPBACK, Topology, Worke
 ADMIN_PORT = 29001
 
 
-class PortPlan:
+def _bases(topology: Topology) -> dict[str, int]:
+    """`router.port: 0` frees every port that is left at its default."""
+    return {
+        key: base
+        for key, base in topology.port_bases
+        if topology.router_port or base != DEFAULT_PORT_BASES[key]
+    }
+
+
+def fixed_ports(topology: Topology, router_host: str) -> list[tuple[str, int, str, str]]:
+    """Those that were asked for, each with its host, its user and the key that sets it."""
+    bases, fixed = _bases(topology), []
+    if topology.router_port:
+        fixed.append((router_host, topology.router_port, "the router", "router.port"))
+    for worker in topology.workers:
+        for key, port in ((worker.role, worker.port), ("bootstrap", worker.bootstrap_port)):
+            if port and key in bases:
+                fixed.append((worker.host, port, worker.worker_id, f"ports.{key}"))
+    if topology.admin_port:
+        fixed.append((LOOPBACK, topology.admin_port, "the admin API", "admin.port"))
+    return fixed
+
+
+class PortAllocator:
     """Close it to release them. A dry run reserves none, and refuses none."""
 
     def __init__(self, topology: Topology, router_host: str, *, dry_run: bool) -> None:
         self._book = ports.PortBook(reserve=not dry_run, scatter=topology.router_port == 0)
-        self._bases = {
-            key: base
-            for key, base in topology.port_bases
-            if topology.router_port or base != DEFAULT_PORT_BASES[key]
-        }
-        # Each with its host, its user and the key that sets it.
-        self.fixed = [(router_host, topology.router_port, "the router", "router.port")]
-        self.fixed = self.fixed if topology.router_port else []
-        for worker in topology.workers:
-            for key, port in ((worker.role, worker.port), ("bootstrap", worker.bootstrap_port)):
-                if port and key in self._bases:
-                    self.fixed.append((worker.host, port, worker.worker_id, f"ports.{key}"))
-        self._unused = {port for _, port, _, _ in self.fixed} - {topology.router_port}
-        if topology.admin_port:
-            self.fixed.append((LOOPBACK, topology.admin_port, "the admin API", "admin.port"))
+        self._bases = _bases(topology)
+        self._fixed = fixed_ports(topology, router_host)
+        self._unused = {port for _, port, _, key in self._fixed if key.startswith("ports.")}
         try:
             self._claim(dry_run)
             self.router = topology.router_port or self._book.pick()
@@ -45,7 +56,7 @@ class PortPlan:
     def _claim(self, dry_run: bool) -> None:
         """Ports that were asked for come first, so that no picked port takes one."""
         refusals = []
-        for host, port, user, key in self.fixed:
+        for host, port, user, key in self._fixed:
             if dry_run:
                 self._book.exclude(port)
             elif why := self._book.claim(host, port):
@@ -79,14 +90,16 @@ class PortPlan:
         self._book.release(old.bootstrap)
         return new
 
-    def renew_metrics(self) -> None:
+    def renew_metrics(self, old: int) -> int:
         """A router that is still finishing its requests keeps its own."""
-        if not ports.is_free(LOOPBACK, self.metrics):
-            old, self.metrics = self.metrics, self._book.pick()
-            self._book.release(old)
+        if ports.is_free(LOOPBACK, old):
+            return old
+        new = self._book.pick()
+        self._book.release(old)
+        return new
 
-    def release(self, *numbers: int) -> None:
-        for port in numbers:
+    def release(self, *numbers: int | None) -> None:
+        for port in filter(None, numbers):
             self._book.release(port)
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.engine.client import Load
+from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
 _QUEUE = 1.0  # requests waiting for each prefill, at which prefill is starved

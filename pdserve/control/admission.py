@@ -1,8 +1,8 @@
 """Whether a running deployment can become what is asked of it."""
 
-from pdserve.diagnosis import catalogue
+from pdserve.control.rollout import capacity_for
 from pdserve.errors import ConflictError
-from pdserve.supervisor.site import Site
+from pdserve.status.gpus import GpuSupply
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Topology
 from pdserve.topology.rules import some
@@ -23,19 +23,18 @@ _FIXED = {
 }
 
 
-def check(before: DeploymentSpec, after: DeploymentSpec, site: Site) -> None:
+def check(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) -> None:
     """Raises `ConflictError`, or `TopologyError` if `after` is malformed."""
     _same_host(before.file, after.file)
-    catalogue.known_codes(after.file.waive)
-    _arithmetic(before, after, site)
+    _arithmetic(before, after, gpus)
     topology = after.topology
-    room = site.room(topology)
+    capacity = capacity_for(topology, gpus)
     already = {gpu for worker in before.topology.workers if worker.pinned for gpu in worker.gpu_ids}
     for worker in (worker for worker in topology.workers if worker.pinned):
-        if out := sorted(set(worker.gpu_ids) - room.cards - already):
+        if out := sorted(set(worker.gpu_ids) - capacity.cards - already):
             raise ConflictError(
                 f"GPU {some(out)} of {worker.worker_id} is absent, or in use by another program\n"
-                f"  Usable GPUs: {some(sorted(room.cards)) or 'none'}."
+                f"  Usable GPUs: {some(sorted(capacity.cards)) or 'none'}."
             )
     kinds = {
         (model.model_name, bool(model.direct_workers), bool(model.prefill_workers))
@@ -58,21 +57,23 @@ def _same_host(old: Topology, new: Topology) -> None:
         )
 
 
-def _arithmetic(before: DeploymentSpec, after: DeploymentSpec, site: Site) -> None:
+def _arithmetic(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) -> None:
     """What asks for no more than before is let through, so that one can scale down to fit."""
     file, ranks = after.file, after.ranks()
-    room, needed = site.room(file), sum(ranks.values())
-    unlimited = file.share_gpus and not site.has_cards
-    if unlimited or needed <= max(len(room.cards) * room.slots, sum(before.ranks().values())):
+    capacity, needed = capacity_for(file, gpus), sum(ranks.values())
+    unlimited = file.share_gpus and gpus.count is None
+    if unlimited or needed <= max(
+        len(capacity.cards) * capacity.slots, sum(before.ranks().values())
+    ):
         return
     terms = " + ".join(f"{count} for {name}" for name, count in ranks.items() if count)
     there = f"the budget is {file.total_gpu_budget}"
-    if out := sorted(set(range(file.total_gpu_budget)) - room.cards):
+    if out := sorted(set(range(file.total_gpu_budget)) - capacity.cards):
         there += f", less GPU {some(out)} (absent, or in use by another program)"
-    if room.slots > 1:
-        there += f", and each GPU's memory was divided among {room.slots} at the start"
+    if capacity.slots > 1:
+        there += f", and each GPU's memory was divided among {capacity.slots} at the start"
     raise ConflictError(
         f"does not fit: {terms} = {needed} GPUs, but {there}: "
-        f"{needed - len(room.cards) * room.slots} too many\n"
+        f"{needed - len(capacity.cards) * capacity.slots} too many\n"
         "  Unload or shrink another model, in the same request if you like."
     )

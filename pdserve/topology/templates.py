@@ -7,9 +7,11 @@ from pdserve.topology import reserved
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
 from pdserve.topology.rules import kv_settings
 
+Kind = tuple[str, bool]  # a model, and whether it is served undivided
+
 
 @dataclass(frozen=True)
-class Recipe:
+class Template:
     model: str
     role: Role
     tp: int
@@ -18,12 +20,12 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Wanted:
-    recipe: Recipe
+class DesiredWorker:
+    template: Template
     gpu_ids: tuple[int, ...] | None = None  # if the user chose them
 
 
-def recipe(model: SingleNodeTopology, role: Role, tp: int) -> Recipe:
+def template(model: SingleNodeTopology, role: Role, tp: int) -> Template:
     args = model.args_for(role)
     weights = (model.model_name, model.model_path, model.revision)
     transfer = (model.transfer_backend, model.force_rdma, model.ib_device, model.role_switch)
@@ -34,7 +36,7 @@ def recipe(model: SingleNodeTopology, role: Role, tp: int) -> Recipe:
         model.ep_for(role),
         model.trust_remote_code,
     )
-    return Recipe(
+    return Template(
         model.model_name,
         role,
         tp,
@@ -43,7 +45,7 @@ def recipe(model: SingleNodeTopology, role: Role, tp: int) -> Recipe:
     )
 
 
-def wanted(topology: Topology) -> list[Wanted]:
+def wanted(topology: Topology) -> list[DesiredWorker]:
     """Wide workers first, as they are the hardest to seat. Roles take turns, so that the first
     few that start can serve.
     """
@@ -53,15 +55,22 @@ def wanted(topology: Topology) -> list[Wanted]:
         for w in model.workers
     ]
     return [
-        Wanted(recipe(model, w.role, w.tp_size), w.gpu_ids if w.pinned else None)
+        DesiredWorker(template(model, w.role, w.tp_size), w.gpu_ids if w.pinned else None)
         for _, _, w, model in sorted(found, key=lambda each: each[:2])
     ]
+
+
+def sole_kind(topology: Topology) -> Kind | None:
+    """All that its router can serve. None if that one routes by name."""
+    if topology.router_implementation == "smg" or not topology.models:
+        return None
+    return topology.models[0].model_name, not topology.models[0].prefill_workers
 
 
 def repooled(old: Topology, new: Topology) -> set[str]:
     """The models whose prefills and decodes must all be exchanged at one moment."""
     was, now = (
-        {m.model_name: recipe(m, Role.PREFILL, 1).pool for m in each.models if m.prefill_workers}
+        {m.model_name: template(m, Role.PREFILL, 1).pool for m in each.models if m.prefill_workers}
         for each in (old, new)
     )
     return {name for name in was.keys() & now.keys() if was[name] != now[name]}

@@ -1,0 +1,165 @@
+"""Exactly what runs where. `up` and its dry run take their processes from the same value."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+
+from pdserve.allocation.host_facts import HostFacts
+from pdserve.engine import command, model
+from pdserve.engine.command import Launch
+from pdserve.host.spec import ProcessSpec, python_module
+from pdserve.router.command import router_process
+from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import (
+    LOOPBACK,
+    Role,
+    SingleNodeTopology,
+    Topology,
+    WorkerSpec,
+    http_url,
+)
+from pdserve.topology.templates import Kind, Template
+
+
+@dataclass(frozen=True)
+class AllocatedWorker:
+    launch: Launch
+    template: Template
+    why: str  # it has these GPUs
+    is_successor: bool = False  # it has another's ports, and if all goes well its process
+    # Decodes remember a prefill by its bootstrap port, and hang if it comes back from being a
+    # decode behind the same one. A running engine cannot change its port, so we lend it another.
+    relay_port: int | None = None
+
+    @property
+    def spec(self) -> WorkerSpec:
+        return self.launch.worker
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        """Where decodes find it."""
+        is_prefill = self.spec.role is Role.PREFILL
+        return self.relay_port or self.launch.ports.bootstrap if is_prefill else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocatedRouter:
+    host: str
+    port: int
+    metrics_port: int
+    only: Kind | None  # all that it can serve, if it does not route by name
+    key: str = field(repr=False)  # for managing its workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    """A change to the deployment makes a new one."""
+
+    topology: Topology
+    host: HostFacts
+    router: AllocatedRouter
+    admin_port: int
+    api_key: str | None = field(default=None, repr=False)
+    workers: Mapping[str, AllocatedWorker] = field(default_factory=dict)
+    folders: Mapping[str, str] = field(default_factory=dict)  # of fetched models, by `source_of`
+    warnings: tuple[str, ...] = ()
+    placement_warnings: tuple[str, ...] = ()  # these are among `warnings` too
+    refusal: str | None = None  # what a dry run passes over, though `up` would not
+
+    def to_json(self) -> bytes:
+        """It holds keys and the environment, so only the owner may read it."""
+        return _adapter().dump_json(self)
+
+    @staticmethod
+    def from_json(stored: bytes) -> "Allocation":
+        return _adapter().validate_json(stored)
+
+    def with_worker(self, worker: AllocatedWorker) -> Self:
+        return replace(self, workers={**self.workers, worker.spec.worker_id: worker})
+
+    def with_folder(self, each: SingleNodeTopology, folder: str) -> Self:
+        """It blocks, as it reads the model's files for what they decide."""
+        new = replace(self, folders={**self.folders, source_of(each): folder})
+        for worker in self.workers.values():
+            if worker.launch.folder is None:
+                launch = model.settle(worker.launch, new.folder(worker.launch.model))
+                new = new.with_worker(replace(worker, launch=launch))
+        return new
+
+    def folder(self, each: SingleNodeTopology) -> str | None:
+        """None until a hub model has been fetched."""
+        return self.folders.get(source_of(each)) or model.local_folder(each)
+
+    def can_switch(self, id_: str) -> bool:
+        return command.can_switch(self.workers[id_].launch, self.host.setting)
+
+    @property
+    def used_gpus(self) -> set[int]:
+        return {gpu for worker in self.workers.values() for gpu in worker.spec.gpu_ids}
+
+    def url(self, id_: str) -> str:
+        if id_ == ROUTER:
+            return http_url(self.router.host, self.router.port)
+        return http_url(self.workers[id_].spec.host, self.workers[id_].launch.ports.http)
+
+    @property
+    def metrics_url(self) -> str:
+        return f"{http_url(LOOPBACK, self.router.metrics_port)}/metrics"
+
+    def process(self, id_: str) -> ProcessSpec:
+        if id_ != ROUTER:
+            return command.worker_process(self.workers[id_].launch, self.host.setting)
+        router = self.router
+        return router_process(
+            self.topology,
+            only=router.only,
+            host=router.host,
+            port=router.port,
+            metrics_port=router.metrics_port,
+            key=router.key,
+            inherited=self.host.setting.inherited,
+        )
+
+    def preloaders(self, known: dict[object, ProcessSpec] | None = None) -> dict[str, ProcessSpec]:
+        """By worker, the process that imports SGLang for it, if any. SGLang reads many variables
+        as it is imported, so workers share one only if their environments are equal.
+
+        `known` keeps their ids the same from one call to the next.
+        """
+        if self.topology.launcher == "fork":
+            role, argv = "fork-server", python_module("pdserve.child.fork_server")
+        elif self.topology.spare and self.workers:
+            inner = max(w.spec.tp_size for w in self.workers.values()) + 1  # the detokenizer
+            role, argv = "spare", python_module("pdserve.child.spare", str(inner))
+        else:
+            return {}
+        known, found = {} if known is None else known, {}
+        for id_ in self.workers:
+            worker = self.process(id_)
+            spec = ProcessSpec(f"{role}-{len(known)}", role, argv, worker.env, worker.unset)
+            found[id_] = known.setdefault((argv, frozenset(worker.env.items()), worker.unset), spec)
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        """The dry run."""
+        helpers = {spec.id: spec for spec in self.preloaders().values()}
+        refusals = [f"`up` will refuse this: {self.refusal}"] if self.refusal else []
+        fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
+        workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
+        return {
+            "processes": [*workers, self.process(ROUTER).masked()],
+            "helpers": [spec.masked() for spec in (*fetches, *helpers.values())],
+            "warnings": [*self.warnings, *refusals],
+        }
+
+
+def source_of(each: SingleNodeTopology) -> str:
+    return f"{each.model_path}@{each.revision or ''}"
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[Allocation]:
+    return TypeAdapter(Allocation)

@@ -1,0 +1,179 @@
+"""Makes an `Allocation`, and the next one as workers come and go."""
+
+import contextlib
+import itertools
+import os
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pdserve.allocation import exposure, host_facts
+from pdserve.allocation.allocation import AllocatedRouter, AllocatedWorker, Allocation
+from pdserve.allocation.ports import PortAllocator
+from pdserve.diagnosis import catalogue
+from pdserve.engine import command, install, model
+from pdserve.engine.command import Launch, WorkerPorts
+from pdserve.engine.install import Backend
+from pdserve.errors import UsageError
+from pdserve.host.placement import Seat, Want
+from pdserve.topology import reserved, templates
+from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import Role, SingleNodeTopology, Topology, WorkerSpec
+from pdserve.topology.templates import DesiredWorker
+
+
+def dry_run(topology: Topology, host_file: Path | None = None) -> Allocation:
+    """It reserves nothing, and passes over what only a real start needs."""
+    with allocate(topology, host_file, dry_run=True) as (_, allocation):
+        return allocation
+
+
+@contextlib.contextmanager
+def allocate(
+    topology: Topology, host_file: Path | None = None, *, dry_run: bool = False
+) -> Iterator[tuple["Allocator", Allocation]]:
+    """The ports stay reserved until the block ends."""
+    host, warnings = host_facts.gather(topology, host_file, dry_run=dry_run)
+    bound = exposure.address(topology.router_host)
+    api_key = os.environ.get(topology.api_key_variable or "") or None
+    if (refusal := exposure.refusal(topology, bound, api_key)) and not dry_run:
+        raise UsageError(refusal)
+    catalogue.known_codes(topology.waive)
+    for each in () if dry_run else topology.models:
+        if folder := model.local_folder(each):
+            model.require(each, folder)
+    with contextlib.closing(PortAllocator(topology, bound, dry_run=dry_run)) as ports:
+        router = AllocatedRouter(
+            host=bound,
+            port=ports.router,
+            metrics_port=ports.metrics,
+            only=templates.sole_kind(topology),
+            key=secrets.token_urlsafe(32),
+        )
+        empty = Allocation(
+            topology=topology,
+            host=host,
+            router=router,
+            admin_port=ports.admin,
+            api_key=api_key,
+            warnings=(*warnings, *exposure.warnings(topology, bound)),
+            refusal=refusal,
+        )
+        allocator = Allocator(ports)
+        yield allocator, allocator.add_all(empty)
+
+
+class Allocator:
+    """Holds the ports of one deployment. Each method returns the next allocation."""
+
+    def __init__(self, ports: PortAllocator) -> None:
+        self._ports = ports
+        self._backends: dict[object, Backend] = {}
+
+    def add_all(self, allocation: Allocation) -> Allocation:
+        """At the start. It also settles into how many shares each card's memory is divided."""
+        topology, host = allocation.topology, allocation.host
+        everyone = [(each, spec) for each in topology.models for spec in each.workers]
+        wants = [
+            _want(each, spec, spec.gpu_ids if spec.pinned else None) for each, spec in everyone
+        ]
+        seats = host.place(topology, wants, host.supply.allowed(topology), ())
+        load = Counter(card for seat in seats.values() for card in seat.gpu_ids)
+        setting = replace(host.setting, sharers=max(load.values(), default=1))
+        allocation = replace(allocation, host=replace(host, setting=setting))
+        for each, spec in everyone:
+            worker = self._worker(allocation, each, spec, seats[spec.worker_id])
+            allocation = allocation.with_worker(worker)
+        poor = [f"{id_}: {text}" for id_, seat in seats.items() for text in seat.warnings]
+        warnings = [*allocation.warnings, *poor]
+        for each in topology.models:
+            choice = (each.device, each.engine, each.transfer_backend, self._backend(each))
+            if each.prefill_workers and choice == ("cpu", "sglang", "auto", "nixl"):
+                warnings.append("Mooncake does not load; using NIXL, which spins when idle")
+        return replace(allocation, warnings=tuple(warnings), placement_warnings=tuple(poor))
+
+    def add(
+        self, allocation: Allocation, wanted: DesiredWorker, cards: Collection[int]
+    ) -> tuple[Allocation, str]:
+        """With the id of the new worker."""
+        each, spec = _next_spec(allocation, wanted)
+        held = [_want(w.launch.model, w.spec, w.spec.gpu_ids) for w in allocation.workers.values()]
+        wants = [_want(each, spec, wanted.gpu_ids)]
+        seat = allocation.host.place(allocation.topology, wants, cards, held)[spec.worker_id]
+        return allocation.with_worker(self._worker(allocation, each, spec, seat)), spec.worker_id
+
+    def add_successor(
+        self, allocation: Allocation, wanted: DesiredWorker, of: str
+    ) -> tuple[Allocation, str]:
+        """A worker with the GPUs and the ports of another, whose process it will take over."""
+        each, spec = _next_spec(allocation, wanted)
+        old = allocation.workers[of]
+        seat = Seat(old.spec.gpu_ids, f"was {of}")
+        worker = self._worker(allocation, each, spec, seat, old.launch.ports)
+        relay_port = self._ports.another() if old.spec.role is Role.PREFILL else None
+        worker = replace(worker, is_successor=True, relay_port=relay_port)
+        return allocation.with_worker(worker), spec.worker_id
+
+    def remove(self, allocation: Allocation, id_: str) -> Allocation:
+        gone = allocation.workers[id_]
+        rest = {other: worker for other, worker in allocation.workers.items() if other != id_}
+        self._ports.release(gone.relay_port)
+        if all(worker.launch.ports.http != gone.launch.ports.http for worker in rest.values()):
+            self._ports.release(*gone.launch.ports.all())
+        return replace(allocation, workers=rest)
+
+    def renew(self, allocation: Allocation, id_: str) -> Allocation:
+        """Before a process starts on ports that another has used."""
+        if id_ == ROUTER:
+            port = self._ports.renew_metrics(allocation.router.metrics_port)
+            return replace(allocation, router=replace(allocation.router, metrics_port=port))
+        worker = allocation.workers[id_]
+        self._ports.release(worker.relay_port)
+        launch = replace(worker.launch, ports=self._ports.renew_bootstrap(worker.launch.ports))
+        return allocation.with_worker(replace(worker, launch=launch, relay_port=None))
+
+    def _worker(
+        self,
+        allocation: Allocation,
+        each: SingleNodeTopology,
+        spec: WorkerSpec,
+        seat: Seat,
+        ports: WorkerPorts | None = None,
+    ) -> AllocatedWorker:
+        host, spec = allocation.host, replace(spec, gpu_ids=seat.gpu_ids)
+        launch = Launch(host.with_nics(each), spec, WorkerPorts(0, 0), self._backend(each))
+        launch = model.settle(launch, allocation.folder(each))
+        ports = ports or self._ports.take(
+            spec,
+            bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, host.setting),
+            dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
+        )
+        template = templates.template(each, spec.role, spec.tp_size)
+        return AllocatedWorker(replace(launch, ports=ports), template, seat.why)
+
+    def _backend(self, each: SingleNodeTopology) -> Backend:
+        key = (each.transfer_backend, each.force_rdma)
+        if key not in self._backends:
+            self._backends[key] = install.choose_backend(each)
+        return self._backends[key]
+
+
+def _next_spec(
+    allocation: Allocation, wanted: DesiredWorker
+) -> tuple[SingleNodeTopology, WorkerSpec]:
+    """A model's workers keep the style of id that they began with."""
+    name, role, workers = wanted.template.model, wanted.template.role, allocation.workers
+    each = next(each for each in allocation.topology.models if each.model_name == name)
+    like = each.workers_of(role)[0]
+    siblings = (w.spec.prefix for w in workers.values() if w.template.model == name)
+    bare = any(not worker.spec.prefix for worker in workers.values())
+    prefix = next(siblings, f"{name}/" if bare else like.prefix)
+    ordinal = next(n for n in itertools.count() if f"{prefix}{role}-{n}" not in workers)
+    port = min(like.port + ordinal, 65535)
+    return each, replace(like, ordinal=ordinal, prefix=prefix, port=port, bootstrap_port=None)
+
+
+def _want(each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None) -> Want:
+    return Want(spec.worker_id, each.model_name, spec.role, spec.tp_size, gpu_ids)

@@ -1,0 +1,121 @@
+"""The part of the state that says what should run: commands, changes and rebalancing."""
+
+from collections.abc import Collection
+
+from pdserve.control import balance, changes, rebalancing
+from pdserve.control.requests import Request
+from pdserve.supervisor import messages as m
+from pdserve.supervisor.state import ControlState, LoadHistory, Transition, Unit
+from pdserve.topology.ids import ROUTER
+
+_KEPT_FAILURES = 64
+
+
+def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float) -> None:
+    desired, observed, log = state.desired, state.observed, state.changes
+    match message:
+        case m.StopRequested(how):
+            desired.stop = max(desired.stop, how)
+        case m.RestartRequested(id_, life) if id_ in observed.units:
+            desired.replace[id_] = max(life, desired.replace.get(id_, -1))
+        case m.ChangeRequested(request):
+            _submit(state, request)
+        case m.GpusSurveyed(gpus):
+            for gpu in sorted(gpus.lost ^ observed.gpus.lost):
+                _say(state, "warning", f"GPU {gpu} {'has gone' if gpu in gpus.lost else 'is back'}")
+                log.active = True
+            observed.gpus = gpus
+        case m.LoadSampled():
+            _sampled(state, message)
+        case m.Allocate():
+            log.allocating = True
+        case m.Allocated():
+            log.allocating = False
+            _allocated(state, message)
+        case m.Forget(id_):
+            desired.replace.pop(id_, None)
+            observed.remove(id_)
+        case m.ChooseRouter(choice):
+            _choose_router(state, choice)
+        case m.FallShort(shortfall):
+            desired.shortfall = shortfall
+        case m.Rebalance(request, model, to):
+            _submit(state, request)
+            state.loads[model].samples, state.loads[model].moved_to = [], to
+        case m.Resume(refusal):
+            unfinished, log.unfinished = log.unfinished, None
+            if refusal:
+                _say(state, "warning", f"the last run's unfinished change is given up: {refusal}")
+            elif unfinished:
+                cause = "resuming the last run's change"
+                _submit(state, Request("resume", lambda _: unfinished, cause, None))
+        case m.Save():
+            log.saved = True
+        case m.RollBack(spec, rejected, failure):
+            for each in rejected:
+                log.pending.remove(each.request)
+                _say(state, "warning", each.error)
+            log.rejected += rejected
+            log.failures = [*log.failures, *([failure] if failure else [])][-_KEPT_FAILURES:]
+            log.saved = False
+            desired.aim_at(spec)
+        case m.Reject(rejection):
+            log.rejected.remove(rejection)
+            _answered(state, [rejection.request], now)
+        case m.Settle(spec, requests, final):
+            log.settled, log.saved = spec, log.saved and not requests
+            log.pending = [each for each in log.pending if each not in requests]
+            if final:
+                log.active, log.settled_router = False, desired.router
+            if requests and not log.pending:
+                _say(state, "note", "every change is done")
+            _answered(state, requests, now)
+
+
+def _submit(state: ControlState, request: Request) -> None:
+    """Whoever sends it has seen it admitted."""
+    log = state.changes
+    state.desired.aim_at(changes.admit(state, request.edit))
+    log.pending.append(request)
+    log.failures = [each for each in log.failures if not request.is_about(each.model)]
+    log.active, log.saved = True, False
+    _say(state, "note", request.cause)
+
+
+def _allocated(state: ControlState, event: m.Allocated) -> None:
+    observed, of = state.observed, event.successor_of
+    unit = Unit(event.id, event.template, event.gpu_ids, event.can_switch)
+    unit.trial, unit.successor_of, unit.fetched = event.trial, of, of is not None
+    observed.add(unit)
+    if of:
+        observed.units[of].leaving = f"becomes {event.id}"
+
+
+def _choose_router(state: ControlState, choice: m.RouterChoice) -> None:
+    desired, observed, old = state.desired, state.observed, state.desired.router
+    desired.router = choice
+    if (choice.only, choice.args) != (old.only, old.args):
+        desired.replace[ROUTER] = observed.router.life
+    if old.only and not choice.only:
+        _say(state, "note", "smg takes over from sglang-router, which cannot route by name")
+    elif choice.only and not old.only:
+        _say(state, "note", "sglang-router takes over from smg")
+    observed.only = choice.only or observed.only
+
+
+def _sampled(state: ControlState, event: m.LoadSampled) -> None:
+    history = state.loads.setdefault(event.model, LoadHistory())
+    if event.lives != history.lives:
+        history.lives, history.samples = event.lives, []
+    if event.sample:
+        history.samples = balance.last_window([*history.samples, event.sample], event.window)
+
+
+def _answered(state: ControlState, requests: Collection[Request], now: float) -> None:
+    for model, history in state.loads.items():
+        if any(request.id == rebalancing.request_id(model) for request in requests):
+            history.moved_at = now
+
+
+def _say(state: ControlState, kind: str, text: str) -> None:
+    state.observed.journal.append(Transition("deployment", kind, text))

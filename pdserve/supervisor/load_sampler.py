@@ -1,0 +1,48 @@
+"""Samples the load of the models that rebalance themselves."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import aiohttp
+
+from pdserve.control import balance, rebalancing
+from pdserve.engine.client import WorkerClient
+from pdserve.host import http
+from pdserve.supervisor.current import Current
+from pdserve.supervisor.messages import LoadSampled
+from pdserve.supervisor.state import ControlState
+from pdserve.topology.model import Topology
+
+_SAMPLES = 10  # in a window
+
+
+async def sample_loads(
+    state: ControlState,
+    current: Current,
+    session: aiohttp.ClientSession,
+    post: Callable[[LoadSampled], None],
+) -> NoReturn:
+    async def look_at(model: str, window: float) -> LoadSampled:
+        if not (units := rebalancing.steady_workers(state, model)):
+            return LoadSampled(model)
+        lives = rebalancing.lives(units)
+        clients = [(u.role, WorkerClient(session, current.allocation.url(u.id))) for u in units]
+        async with asyncio.timeout(5):
+            loads = [(role, await client.load()) for role, client in clients]
+        sides = ([load for role, load in loads if role is side] for side in rebalancing.SIDES)
+        return LoadSampled(model, lives, balance.sample(time.monotonic(), *sides), window)
+
+    while True:
+        for model in current.topology.models:
+            if model.rebalance:
+                with contextlib.suppress(*http.FAILURES):
+                    post(await look_at(model.model_name, model.rebalance.window))
+        await current.sleep(_period)
+
+
+def _period(topology: Topology) -> float:
+    windows = (model.rebalance.window for model in topology.models if model.rebalance)
+    return min([5, *(max(0.1, window / _SAMPLES) for window in windows)])

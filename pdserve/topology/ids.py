@@ -1,0 +1,3 @@
+"""The ids of a deployment's processes that are not workers."""
+
+ROUTER = "router"
