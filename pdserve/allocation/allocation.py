@@ -32,6 +32,7 @@ class AllocatedWorker:
     is_successor: bool = False  # it has another's ports, and if all goes well its process
     # Decodes remember a prefill by its bootstrap port, and hang if it comes back from being a
     # decode behind the same one. A running engine cannot change its port, so we lend it another.
+    was_prefill: bool = False
     relay_port: int | None = None
 
     @property

@@ -112,8 +112,9 @@ class Allocator:
         old = allocation.workers[of]
         seat = Seat(old.spec.gpu_ids, f"was {of}")
         worker = self._worker(allocation, each, spec, seat, old.launch.ports)
-        relay_port = self._ports.another() if old.spec.role is Role.PREFILL else None
-        worker = replace(worker, is_successor=True, relay_port=relay_port)
+        relay_port = self._ports.another() if old.was_prefill else None
+        was_prefill = old.spec.role is Role.PREFILL
+        worker = replace(worker, is_successor=True, was_prefill=was_prefill, relay_port=relay_port)
         return allocation.with_worker(worker), spec.worker_id
 
     def remove(self, allocation: Allocation, id_: str) -> Allocation:
@@ -132,7 +133,8 @@ class Allocator:
         worker = allocation.workers[id_]
         self._ports.release(worker.relay_port)
         launch = replace(worker.launch, ports=self._ports.renew_bootstrap(worker.launch.ports))
-        return allocation.with_worker(replace(worker, launch=launch, relay_port=None))
+        renewed = replace(worker, launch=launch, was_prefill=False, relay_port=None)
+        return allocation.with_worker(renewed)
 
     def _worker(
         self,

@@ -68,7 +68,7 @@ class Supervision(RuleBasedStateMachine):
     @rule(number=index, other=index, whole=st.booleans())
     def a_path_breaks(self, number, other, whole):
         unit = self.pick(number)
-        paths = self.world.observed.paths[unit.id]
+        paths = self.world.observed.paths[unit.id] or [(unit.id,)]
         self.world.break_path(
             *([unit.id] if whole else paths[other % len(paths)]), cured_by=unit.id
         )

@@ -148,11 +148,12 @@ def test_health_settings_take_effect_on_what_already_runs(tmp_path):
 
 def test_a_longer_drain_and_another_router_take_effect(tmp_path):
     def runs(module):
-        return module in " ".join(psutil.Process(worker(up, "router").pid).cmdline())
+        mapped = psutil.Process(worker(up, "router").pid).memory_maps()
+        return any(f"/{module}/" in each.path for each in mapped)
 
     with contextlib.ExitStack() as streams:
         with serve(tmp_path, timeouts={"drain": 0.2}) as up:
-            for name, module in (("smg", "smg."), ("sglang-router", "sglang_router.")):
+            for name, module in (("smg", "smg"), ("sglang-router", "sglang_router")):
                 keys = {"router": {"port": 0, "implementation": name}}
                 up.apply(topology(tmp_path, **keys, timeouts={"drain": 0.2}))
                 assert runs(module)
