@@ -27,7 +27,7 @@ from pathlib import Path
 from pdserve.planner import cards, kernels
 from pdserve.planner.roofline import FITTED, Constants, Roofline
 from pdserve.planner.service import Service
-from pdserve.sizing import dimensions, fit, quantization
+from pdserve.sizing import dimensions, fit, quantization, resolution
 from pdserve.sizing.config import Config, parse_json
 
 TARGETS = {"tpot": 0.25, "ttft": 0.35}
@@ -188,7 +188,7 @@ def predict(data, row, constants=FITTED, waves=WAVES, costs=None, cached=0):
         output_len=row.output_len,
         # A run that the default memory settings would not allow must have changed them.
         max_batch=room.kv_tokens / (row.input_len + row.output_len / 2) or row.clients,
-        chunk=fit.prefill_chunk(row.card.memory_bytes),
+        chunk=resolution.prefill_chunk(row.card.memory_bytes),
         transfer_ms=sent / row.card.speeds.nvlink / 1e6,
         prefill_scale=1 - cached,
     )

@@ -12,7 +12,7 @@ from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import Estimate, Option, Workers
 from pdserve.planner.roofline import Costs, Roofline
 from pdserve.planner.service import Service
-from pdserve.sizing import fit
+from pdserve.sizing import fit, resolution
 
 _NEAREST_MEASUREMENTS = 7
 
@@ -81,7 +81,9 @@ def _service(
         input_len=demand.input_len,
         output_len=demand.output_len,
         max_batch=min(room, last.fit.max_requests or math.inf, graphed),
-        chunk=cpu.PREFILL_CHUNK if pool.on_cpu else fit.prefill_chunk(pool.card.memory_bytes),
+        chunk=cpu.PREFILL_CHUNK
+        if pool.on_cpu
+        else resolution.prefill_chunk(pool.card.memory_bytes),
         transfer_ms=(option.transfer and option.transfer.ms) or 0,
         prefill_scale=prefill,
         decode_scale=decode,

@@ -40,6 +40,7 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         generates=not encodes,
         remote_code="AutoConfig" in whole.section("auto_map").keys,
         multimodal="vision_config" in whole.keys or "thinker_config" in whole.keys,
+        image_tower=_image_tower(whole),
         params=counted.total if counted else None,
         expert_params=counted.experts if counted else None,
         lookup_params=lookup + parameters.towers(whole),
@@ -56,6 +57,12 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         kv_heads=layers.kv_heads(config) or None,
         context=_context(config),
         mla=layers.is_mla(config),
+        declares_fp8_kv=bool(quantization and quantization.fp8_kv),
+        learned_sinks=bool(config.get("learnable_sink")),
+        delta_attention=bool(
+            config.section("linear_attn_config").get("kda_layers")
+            or (state_layers and config.get("linear_num_heads"))
+        ),
         attention=None if encodes else layers.attention(config),
         index_bytes_per_token=layers.index_bytes_per_token(config),
         attended_tokens=config.size("index_topk") or None,
@@ -66,6 +73,14 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         expert_width=(config.size("expert_width") or None) if experts else None,
         divided_widths=tuple(filter(None, widths)),
     )
+
+
+def _image_tower(whole: Config) -> tuple[int, int] | None:
+    """Where the keys have other names, SGLang takes it for a ViT-L."""
+    if "vision_config" not in whole.keys:
+        return None
+    tower = whole.section("vision_config")
+    return tower.size("num_hidden_layers") or 24, tower.size("hidden_size") or 1024
 
 
 def _stored(

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from pdserve.errors import UsageError
 from pdserve.sizing import quantization as quantizations
+from pdserve.sizing import resolution
 from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
 
 _MIB = 1 << 20
 _CUDA_CONTEXT = 800 * _MIB  # gone before SGLang first measures free memory
@@ -34,7 +36,7 @@ class Fit:
 
 
 def value_bytes(dtype: str | None = None, kv_dtype: str | None = None) -> int | None:
-    """Of one cached value, given --dtype and --kv-cache-dtype. SGLang's `auto` is 16 bits."""
+    """Of one cached value, given --dtype and the resolved KV dtype."""
     name = (dtype or "auto") if kv_dtype in (None, "auto") else kv_dtype
     return _VALUE_BYTES.get(str(name).lower())
 
@@ -55,24 +57,6 @@ def loaded_bytes(
     return int(kept * plain + (params - kept) * each)
 
 
-def default_mem_fraction(card_bytes: int, tp: int, multimodal: bool = False) -> float:
-    """SGLang's --mem-fraction-static: all but a reserve for activations and CUDA graphs."""
-    card = max(card_bytes // _MIB, 1)
-    chunk, batch = prefill_chunk(card_bytes), 512 if tp >= 4 or card >= 160 << 10 else 256
-    if card < 60 << 10:
-        batch = 8 if card < 20 << 10 else 160 if tp >= 4 else 48
-    reserved = 512 + 1.5 * chunk + 128 * tp + 2 * batch + 400
-    if card > 60 << 10:
-        reserved = max(reserved, 10 << 10)
-    return max(0.0, round(1 - reserved / card, 3) * (0.95 if multimodal else 1))
-
-
-def prefill_chunk(card_bytes: int) -> int:
-    """SGLang's --chunked-prefill-size."""
-    gib = card_bytes >> 30
-    return 2048 if gib < 20 else 4096 if gib < 60 else 8192 if gib < 160 else 16384
-
-
 def fit(
     shape: Shape,
     *,
@@ -83,11 +67,14 @@ def fit(
     kv_dtype: str | None = None,
     quantization: str | None = None,
 ) -> Fit:
-    """The last four are SGLang's flags of those names, where they are given."""
+    """The last four are SGLang's flags, as `resolution` has them. Left out, a direct worker's."""
     if tp < 1:
         raise UsageError(f"tp must be 1 or more, got {tp}")
     if mem_fraction is None:
-        mem_fraction = default_mem_fraction(card_bytes, tp, shape.multimodal)
+        mem_fraction = resolution.mem_fraction(
+            shape, role=Role.DIRECT, card_bytes=card_bytes, tp=tp
+        )
+    kv_dtype = kv_dtype or resolution.kv_dtype(shape, None)
     usable = max(0, int((card_bytes - _CUDA_CONTEXT) * mem_fraction))
     loaded = loaded_bytes(shape, dtype=dtype, quantization=quantization)
     if loaded is None:

@@ -1,6 +1,6 @@
 """How a checkpoint's weights are stored, as its config says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pdserve.sizing.config import Config, printable
 
@@ -25,6 +25,7 @@ class Quantization:
     bytes_per_weight: float | None = None
     experts_only: bool = False
     block: int | None = None
+    fp8_kv: bool = False
 
 
 def canonical(name: str) -> str:
@@ -36,9 +37,34 @@ def read(config: Config, sidecar: Config) -> Quantization | None:
     keys = config.section("quantization_config")
     if not keys.keys:
         keys = config.section("compression_config")
-    algorithm = sidecar.section("quantization").get("quant_algo") or keys.get("quant_algo")
+    apart = sidecar.section("quantization") if sidecar.get("quantization") else sidecar
+    algorithm = apart.get("quant_algo") or keys.get("quant_algo")
     if not (keys.keys or algorithm):
         return None
+    return replace(_weights(config, keys, algorithm), fp8_kv=_has_fp8_kv(keys, apart))
+
+
+def _has_fp8_kv(keys: Config, apart: Config) -> bool:
+    """SGLang reads the config's own section, and the sidecar only for want of that."""
+    says = keys.get("kv_cache_scheme") or keys.get("kv_cache_quant_algo")
+    incomplete = keys.get("quant_algo") == "MIXED_PRECISION" and not (
+        says and keys.get("quantized_layers")
+    )
+    if not keys.keys or incomplete:
+        keys = apart
+    scheme = keys.section("kv_cache_scheme")
+    if not scheme.keys:
+        named = keys.get("kv_cache_scheme") or keys.get("kv_cache_quant_algo")
+        return str(named).upper() == "FP8"
+    usable = keys.get("quant_method") != "compressed-tensors" or (
+        scheme.get("strategy") == "tensor"
+        and scheme.get("symmetric", True)
+        and not scheme.get("dynamic")
+    )
+    return bool(usable) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+
+
+def _weights(config: Config, keys: Config, algorithm: object) -> Quantization:
     name = canonical(printable(algorithm or keys.get("quant_method")) or "bitsandbytes")
     if name == "compressed-tensors":
         return _compressed(keys)

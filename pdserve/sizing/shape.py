@@ -33,6 +33,7 @@ class Shape:
     generates: bool = True  # False for encoders, classifiers and encoder-decoders
     remote_code: bool = False  # the config names Python files of its own
     multimodal: bool = False
+    image_tower: tuple[int, int] | None = None  # its layers and width, as SGLang reads them
 
     params: int | None = None
     expert_params: int | None = None  # in routed experts
@@ -52,6 +53,9 @@ class Shape:
     kv_heads: int | None = None
     context: int | None = None
     mla: bool = False
+    declares_fp8_kv: bool = False  # the checkpoint was calibrated for it
+    learned_sinks: bool = False
+    delta_attention: bool = False  # Kimi's linear attention
     attention: tuple[Attention, ...] | None = None
     index_bytes_per_token: int = 0  # a sparse-attention indexer's keys, whatever the KV dtype
     attended_tokens: int | None = None  # the most that such an indexer selects

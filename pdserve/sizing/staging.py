@@ -1,0 +1,47 @@
+"""The memory of SGLang's staging buffer, through which a KV cache passes between unequal TP sizes.
+
+SGLang allocates it on every rank after it has sized the KV pool, and reserves nothing for it. So
+it comes out of the room for activations, unless --mem-fraction-static is lowered by as much.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from pdserve.sizing import fit, resolution
+from pdserve.sizing.capability import Capability
+from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
+
+VARIABLE = "SGLANG_DISAGG_STAGING_BUFFER"
+
+
+def size(
+    shape: Shape,
+    *,
+    role: Role,
+    card_bytes: int,
+    tp: int,
+    capability: Capability | None = None,
+    args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> int | None:
+    """Bytes on each card: a decode has one ring, and a prefill a chunk for each sending thread."""
+    if role is Role.DIRECT:
+        return 0
+    if role is Role.DECODE:
+        return _count(env or {}, "SGLANG_DISAGG_STAGING_POOL_SIZE_MB", 4096) << 20
+    groups = resolution.attention_groups(args)
+    width = fit.value_bytes(None, resolution.kv_dtype(shape, capability, args)) or 2
+    each = shape.kv_bytes(value_bytes=width, tp=max(1, tp // groups))
+    chunk = max(resolution.prefill_chunk(card_bytes, args), 0) // groups
+    return each and each * chunk * _count(env or {}, "SGLANG_DISAGGREGATION_QUEUE_SIZE", 4)
+
+
+def lowered(mem_fraction: float, size: int, card_bytes: int) -> float:
+    """The --mem-fraction-static that takes a buffer of `size` out of the KV pool."""
+    return max(0, math.floor((mem_fraction - size / card_bytes) * 1000 + 1e-6)) / 1000
+
+
+def _count(env: Mapping[str, str], variable: str, default: int) -> int:
+    text = env.get(variable, "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else default
