@@ -103,6 +103,42 @@ def test_a_link_signs_in_once_and_leaves_no_trace(page, up):
     enter(other, up.name)
 
 
+def test_a_tab_that_is_signed_in_again_keeps_up(page, up):
+    page.goto(up.status().admin_url)
+    expect(page.locator("h1")).to_have_text("Signed out")
+    enter(page, up.name)  # only the fragment changes, so the page is not loaded again
+    page.route("**/admin/status", lambda route: route.abort())
+    expect(page.locator("h1")).to_have_text("The supervisor does not answer")
+
+
+def test_what_stops_updating_says_so(page, up):
+    enter(page, up.name)
+    parts = {"admin/traffic": "#models", "admin/events": "#events", "v1/batches": "#batches"}
+    for path in parts:
+        page.route(f"**/{path}*", lambda route: route.fulfill(status=500, json={"detail": "oh"}))
+    for part in parts.values():
+        expect(page.locator(part)).to_have_attribute("data-behind", "Not up to date: oh")
+    page.unroute_all()
+    expect(page.locator("[data-behind]")).to_have_count(0)
+
+    page.evaluate("""() => {
+        Object.defineProperty(document, "hidden", {value: true, configurable: true});
+        document.dispatchEvent(new Event("visibilitychange"));
+    }""")
+    expect(page).to_have_title("pdserve")
+    page.evaluate("() => delete document.hidden")
+    expect(page).to_have_title("Healthy · pdserve")
+
+
+def test_a_status_that_cannot_be_drawn_is_not_healthy(browser, up):
+    with browser.new_page() as page:
+        enter(page, up.name)
+        page.route("**/admin/status", lambda route: route.fulfill(json={"format": 99}))
+        expect(page.locator("h1")).to_have_text("This page cannot show the status")
+        page.unroute_all()
+        expect(page.locator("h1")).to_have_text("Healthy")
+
+
 def test_restart_and_scale_by_keyboard(page, up):
     enter(page, up.name)
     restart = page.get_by_role("button", name="Restart decode-0")

@@ -7,18 +7,23 @@ export class Refusal extends Error {
   }
 }
 
+const PATIENCE_MS = 6000;
+
+export const session = () => sessionStorage.getItem("session");
+
 export async function signIn() {
   const code = new URLSearchParams(location.hash.slice(1)).get("code");
   if (!code) return;
   history.replaceState(null, "", location.pathname);
-  sessionStorage.setItem("session", (await post("/ui/session", { code })).token);
+  const reply = await send("/ui/session", { code }, AbortSignal.timeout(PATIENCE_MS));
+  sessionStorage.setItem("session", (await reply.json()).token);
 }
 
 export async function send(path, body, signal) {
   const reply = await fetch(path, {
     method: body ? "POST" : "GET",
     headers: {
-      Authorization: `Bearer ${sessionStorage.getItem("session")}`,
+      Authorization: `Bearer ${session()}`,
       "Content-Type": "application/json",
     },
     body: body && JSON.stringify(body),
@@ -30,5 +35,5 @@ export async function send(path, body, signal) {
   throw new Refusal(reply.status, said.detail ?? said.error?.message ?? `HTTP ${reply.status}`);
 }
 
-export const get = async (path) => (await send(path, undefined, AbortSignal.timeout(6000))).json();
+export const get = async (path) => (await send(path, undefined, AbortSignal.timeout(PATIENCE_MS))).json();
 export const post = async (path, body) => (await send(path, body)).json();

@@ -14,7 +14,8 @@ const HEADLINES = {
 const LISTED = 4;
 
 function say(kind, headline, summary, lines = []) {
-  document.title = `${headline} · pdserve`;
+  // A hidden tab is not kept up to date, so its title claims nothing.
+  document.title = document.hidden ? "pdserve" : `${headline} · pdserve`;
   $("#health").className = kind;
   show(
     $("#health"),
@@ -61,6 +62,10 @@ export function showGone(since) {
     h("code", {}, "pdserve status"),
     ".",
   ]);
+}
+
+export function showBroken(error) {
+  say("bad", "This page cannot show the status", `Reload it: pdserve may have been upgraded. ${error.message}`);
 }
 
 export function showSignedOut(why) {

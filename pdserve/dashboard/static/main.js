@@ -2,9 +2,9 @@
 
 import * as actions from "./actions.js";
 import { refreshBatches, refreshEvents, refreshLog } from "./activity.js";
-import { get, Refusal, signIn } from "./api.js";
+import { get, Refusal, session, signIn } from "./api.js";
 import { $, offer } from "./dom.js";
-import { showGone, showHealth, showSignedOut } from "./health.js";
+import { showBroken, showGone, showHealth, showSignedOut } from "./health.js";
 import { showGpus, showPaths, showProcesses } from "./host.js";
 import { record, showModels } from "./models.js";
 import * as prompt from "./prompt.js";
@@ -12,7 +12,7 @@ import * as prompt from "./prompt.js";
 let status, heardAt;
 let cards = [];
 let loads = [];
-let signedOut = false;
+let refused; // the session that got a 401. Any other is worth asking with.
 let whySignedOut = "";
 
 function draw() {
@@ -30,21 +30,29 @@ function markLive(live) {
 }
 
 async function refreshStatus() {
+  const used = session();
   try {
     [status, { gpus: cards }] = await Promise.all([get("/admin/status"), get("/ui/gpus")]);
   } catch (error) {
-    signedOut = error instanceof Refusal && error.status === 401;
-    if (signedOut) showSignedOut(whySignedOut);
-    else showGone(heardAt);
+    if (error instanceof Refusal && error.status === 401) {
+      refused = used;
+      showSignedOut(whySignedOut);
+    } else showGone(heardAt);
     return markLive(false);
   }
   heardAt = Date.now();
   whySignedOut = "A session ends with the supervisor that gave it.";
-  showHealth(status);
-  offer($("#log-of"), [...status.workers, status.router].map((each) => each.id));
-  offer($("#prompt").model, status.models.map((model) => model.name));
-  draw();
-  markLive(true);
+  try {
+    showHealth(status);
+    offer($("#log-of"), [...status.workers, status.router].map((each) => each.id));
+    offer($("#prompt").model, status.models.map((model) => model.name));
+    draw();
+    markLive(true);
+  } catch (error) {
+    console.warn(error);
+    showBroken(error);
+    markLive(false);
+  }
 }
 
 async function refreshTraffic() {
@@ -55,6 +63,17 @@ async function refreshTraffic() {
 }
 
 const isLive = () => !$("#board").classList.contains("stale");
+
+// A part that cannot be refreshed says so, or its old figures would pass for new.
+const saying = (part, refresh) => async () => {
+  try {
+    await refresh();
+    delete $(part).dataset.behind;
+  } catch (error) {
+    console.warn(error);
+    $(part).dataset.behind = `Not up to date: ${error.message}`;
+  }
+};
 
 // Each has its own round, so that a hung worker, which slows the traffic's, delays no other.
 async function every(ms, refresh, wanted) {
@@ -72,6 +91,8 @@ async function enter() {
 actions.listen(() => status);
 prompt.listen();
 window.onhashchange = enter;
+document.onvisibilitychange = () => (document.hidden ? (document.title = "pdserve") : refreshStatus());
 await enter();
-every(1000, refreshStatus, () => !signedOut);
-for (const refresh of [refreshTraffic, refreshEvents, refreshLog, refreshBatches]) every(1500, refresh, isLive);
+every(1000, refreshStatus, () => session() !== refused);
+const PARTS = { "#models": refreshTraffic, "#events": refreshEvents, "#log": refreshLog, "#batches": refreshBatches };
+for (const [part, refresh] of Object.entries(PARTS)) every(1500, saying(part, refresh), isLive);
