@@ -148,7 +148,8 @@ async def _stream(loop: Loop) -> AsyncIterator[str]:
         yield ": listening\n\n"
         while True:
             try:
-                event = await asyncio.wait_for(queue.get(), _KEEP_ALIVE)
+                async with asyncio.timeout(_KEEP_ALIVE):
+                    event = await queue.get()
             except TimeoutError:
                 yield ": still here\n\n"
                 continue

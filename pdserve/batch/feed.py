@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Protocol, TypeVar
@@ -146,17 +145,18 @@ class Feed:
     async def _collect(self, lane: Lane, first: int, held: dict[int, Chunk]) -> None:
         results = await lane.finish(first)
         storing = asyncio.create_task(self._in_thread(lambda: self._journal.store(first, results)))
-        with contextlib.suppress(asyncio.CancelledError):
+        try:
             await asyncio.shield(storing)
-        span = await storing  # even if the lane is lost: a chunk must have one writer at a time
-        del held[first]
-        self.stored += len(results)
-        self.failed += span.failed
-        self._lanes[lane][0] += len(results)
-        self._lanes[lane][1] += span.failed
-        if self.complete:
-            self._completed.set()
-        self._changed.set()
+        finally:
+            span = await storing  # even if the lane is lost: a chunk must have one writer at a time
+            del held[first]
+            self.stored += len(results)
+            self.failed += span.failed
+            self._lanes[lane][0] += len(results)
+            self._lanes[lane][1] += span.failed
+            if self.complete:
+                self._completed.set()
+            self._changed.set()
 
     def close(self) -> None:
         with self._reading:

@@ -82,11 +82,14 @@ class Stage:
 def loads(served: Target) -> list[tuple[str, Load]]:
     """By role. A worker that does not answer at once is left out."""
 
+    async def promptly(client: WorkerClient) -> Load:
+        async with asyncio.timeout(2):
+            return await client.load()
+
     async def ask() -> list[Load | BaseException]:
         async with http.local_session() as session:
-            asking = (WorkerClient(session, worker.url).load() for worker in served.workers)
-            waits = (asyncio.wait_for(each, 2) for each in asking)
-            return await asyncio.gather(*waits, return_exceptions=True)
+            asking = (promptly(WorkerClient(session, worker.url)) for worker in served.workers)
+            return await asyncio.gather(*asking, return_exceptions=True)
 
     answers = zip(served.workers, asyncio.run(ask()), strict=True)
     return [(worker.role, load) for worker, load in answers if isinstance(load, Load)]

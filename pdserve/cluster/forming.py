@@ -117,9 +117,7 @@ class Former:
     async def _command(self, address: str) -> int:
         if not self.command:
             self.say(f"use it with `pdserve batch run ... --ray {address}`; Ctrl-C ends it")
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.Future()
-            return 0
+            await asyncio.Future()
         env = os.environ | _ENV | {"RAY_ADDRESS": address}
         try:
             process = await asyncio.create_subprocess_exec(*self.command, env=env)
@@ -139,9 +137,8 @@ class Former:
         host, own, address = await self._addresses()
         while True:
             try:
-                reader, writer = await asyncio.wait_for(
-                    asyncio.open_connection(host, self.member.port + 1), 5
-                )
+                async with asyncio.timeout(5):
+                    reader, writer = await asyncio.open_connection(host, self.member.port + 1)
                 break
             except OSError as error:
                 await self._pause(f"the leader at {address}: {str(error) or 'no answer'}")
