@@ -108,6 +108,7 @@ class _Task:
             used = [model for model in served if model in checked.models] or list(served)
             server.url, server.api_key = brief["url"], brief["api_key"]
             server.model = self._record["model"] or (used[0] if len(served) == 1 else None)
+            server.models = list(served)
             server.workers = [url for model in used for url in served[model]]
             sharing.metrics_url = brief["metrics_url"]
             sharing.probes_per_second = len(served) / brief["probe_interval"]

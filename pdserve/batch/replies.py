@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import orjson
 
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_TRANSIENT = frozenset((408, 429, *range(500, 600))) - {501, 505}  # proxies have 5xx of their own
+_ABOUT_THE_ROW = (400, 413, 422)
+_MISROUTED = "without bootstrap room"  # SGLang's 400 when a router is wrong about a worker's role
 _LONGEST_WAIT = 300.0
 
 
@@ -28,6 +30,16 @@ class Reply:
         """503 is also what a router says when it has no workers, so that goes by the words."""
         return self.status == 429 or (self.status == 503 and "queue is full" in self.message)
 
+    @property
+    def lacks_model(self) -> bool:
+        """`smg` says this both of a mistyped model and of one whose workers are restarting."""
+        return self.status == 404 and "model" in self.message.lower()
+
+    @property
+    def doubtful(self) -> bool:
+        """A refusal that a router or a proxy may be giving to every row, for now."""
+        return bool(self.code) and not self.transient and self.status not in _ABOUT_THE_ROW
+
     @classmethod
     def of(cls, status: int, data: bytes, request_id: str = "", retry_after: str = "") -> Self:
         body = _document(data)
@@ -40,7 +52,9 @@ class Reply:
             message = _message(body) if body.get("error") else "the engine aborted the request"
             return cls(response, "aborted", message, transient=True)
         wait = min(float(retry_after), _LONGEST_WAIT) if retry_after.isdecimal() else 0
-        return cls(response, f"http_{status}", _message(body), status in _TRANSIENT, wait)
+        message = _message(body)
+        transient = status in _TRANSIENT or _MISROUTED in message
+        return cls(response, f"http_{status}", message, transient, wait)
 
 
 def _document(data: bytes) -> Any:

@@ -14,6 +14,7 @@ import orjson
 
 from pdserve.batch import rows
 from pdserve.batch.endpoints import CANARIES
+from pdserve.batch.evidence import Evidence
 from pdserve.batch.replies import Reply
 from pdserve.batch.rows import Chunk, Request, Result
 from pdserve.batch.server import Server
@@ -23,6 +24,7 @@ from pdserve.host import http
 
 _LONGEST_BACKOFF = 15.0
 _PROVEN_STRIKES = 3  # a row's last failures count only if the server works for others
+_FIRST_PATIENCE = 3.0  # with a server that refuses everything, and has never done otherwise
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Sender:
         self._slowest = 0.0  # of the tries that were answered
         self._chunks: dict[int, list[tuple[Request, asyncio.Task[Result]]]] = {}
         self._ended = self._failed = 0
-        self._worked = self._asked = 0.0  # when it last answered, and last failed a canary
+        self._evidence = Evidence(server)
+        self._asked: dict[tuple[str, str | None], float] = {}  # when each canary last ended
         self._canary = asyncio.Lock()
         self._given_up: tuple[str, str] | None = None
         self._fatal: PdserveError | None = None
@@ -110,41 +113,62 @@ class Sender:
     async def _see_through(self, request: Request) -> Result:
         if self._given_up:
             return rows.result(request, None, *self._given_up)
-        policy, strikes, troubled = self._policy, 0.0, None
+        policy, evidence, url = self._policy, self._evidence, request.url
+        strikes, troubled, waited, reprieved = 0.0, None, False, False
         model = request.model or self._server.model
         body = request.body if request.model or not model else _with_model(request.body, model)
         for tries in itertools.count():
-            reply = await self._post(request.url, body, policy.timeout)
-            if not reply.transient:
+            began, in_outage = time.monotonic(), evidence.is_down(model)
+            reply = await self._post(url, model, body, policy.timeout)
+            if not reply.transient and not reply.doubtful:
                 break
-            failed = time.monotonic()
+            failed, patience = time.monotonic(), policy.patience
             troubled = troubled or failed
+            if reply.doubtful:
+                works = await self._has_worked(failed, url, model)
+                if evidence.should_work(url, model, reply):
+                    just_back = in_outage or evidence.was_down(model, began) or reply.lacks_model
+                    if not works:
+                        evidence.note_outage(model)
+                    elif not just_back:
+                        break
+                elif evidence.is_right_server(reply):
+                    break
+                else:
+                    patience = min(patience, _FIRST_PATIENCE)
             if reply.overloaded:
                 self.throttle.refused()
             backoff = min(policy.backoff * 2 ** min(tries, 20), _LONGEST_BACKOFF)
             await asyncio.sleep(max(reply.retry_after, backoff * random.uniform(0.5, 1)))
             # An outage is not a row's fault, and must not fill the output with errors.
-            unproven = strikes <= policy.retries - _PROVEN_STRIKES
-            if unproven or await self._has_worked(failed, request.url, model):
+            unproven = reply.transient and strikes <= policy.retries - _PROVEN_STRIKES
+            if unproven or await self._has_worked(failed, url, model):
                 strikes += 0.25 if reply.overloaded else 1
                 if strikes > policy.retries:
-                    break
-            elif time.monotonic() - max(troubled, self._worked) > policy.patience:
+                    # Its last try may have met the outage's end. Only once: it may be the cause.
+                    if reprieved or not (waited or reply.doubtful):
+                        break
+                    reprieved = True
+            elif time.monotonic() - max(troubled, evidence.worked(model)) > patience:
+                which = f" (model {model})" if model else ""
                 raise PdserveError(
-                    f"{self._server} has answered nothing for {policy.patience:g} s: "
-                    f"{reply.message}"
+                    f"{self._server} has answered nothing for {patience:g} s: "
+                    f"{reply.message or reply.code}{which}"
                 )
+            else:
+                waited = True
+                evidence.note_outage(model)
         return rows.result(request, reply.response, reply.code, reply.message)
 
     async def _has_worked(self, since: float, url: str, model: str | None) -> bool:
         async with self._canary:
-            if max(self._worked, self._asked) < since:
+            if max(self._evidence.worked(model), self._asked.get((url, model), 0)) < since:
                 body = orjson.dumps(CANARIES[url] | ({"model": model} if model else {}))
-                await self._post(url, body, min(60, self._policy.timeout))
-                self._asked = time.monotonic()
-        return self._worked >= since
+                await self._post(url, model, body, min(60, self._policy.timeout))
+                self._asked[url, model] = time.monotonic()
+        return self._evidence.worked(model) >= since
 
-    async def _post(self, url: str, body: bytes, timeout: float) -> Reply:
+    async def _post(self, url: str, model: str | None, body: bytes, timeout: float) -> Reply:
         server, began, deadline = self._server, time.monotonic(), asyncio.timeout(timeout)
         self.throttle.sent += 1
         try:
@@ -161,12 +185,9 @@ class Sender:
             self._deadlines.discard(deadline)
         if reply.status == 401:
             raise server.refusal()
-        # A router whose workers are all away may say that it has no such model.
-        if reply.status == 404 and server.workers == []:
-            return Reply(reply.response, reply.code, reply.message, transient=True)
+        self._evidence.note(url, model, reply)
         if not reply.transient:
-            self._worked = time.monotonic()
-            self._slowest = max(self._slowest, self._worked - began)
+            self._slowest = max(self._slowest, time.monotonic() - began)
         return reply
 
     async def _exchange(self, url: str, body: bytes) -> Reply:

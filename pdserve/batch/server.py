@@ -4,6 +4,7 @@ import contextlib
 import resource
 import urllib.parse
 import urllib.request
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -22,6 +23,7 @@ class Server:
     api_key: str | None = field(default=None, repr=False)
     workers: list[str] | None = None  # URLs that have SGLang's /v1/loads, if any are known
     restarts: int = 0  # of those workers
+    models: Collection[str] = ()  # that it is meant to serve, even while their workers are away
 
     def __str__(self) -> str:
         return printable(self.url)

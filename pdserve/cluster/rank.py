@@ -94,7 +94,8 @@ class Rank:
         self._child = child
         self._topology = plan.topology
         url = plan.url(self._id)
-        self.server = Server(url, plan.topology.models[0].model_name, workers=[url])
+        model = plan.topology.models[0].model_name
+        self.server = Server(url, model, workers=[url], models=[model])
 
     async def ended(self) -> NoReturn:
         end = await self._child.exited()

@@ -29,6 +29,7 @@ def server_of(status: Status, model: str | None = None) -> Server:
         os.environ.get(status.api_key_variable or ""),
         [worker.url for worker in status.workers if worker.in_router],
         sum(worker.restarts for worker in status.workers),
+        served,
     )
 
 
@@ -38,7 +39,7 @@ async def follow(server: Server, status: Callable[[], Status]) -> NoReturn:
         await asyncio.sleep(_TICK)
         try:
             now = server_of(await asyncio.to_thread(status))
-            server.workers, server.restarts = now.workers, now.restarts
+            server.workers, server.restarts, server.models = now.workers, now.restarts, now.models
         except NotRunningError:
             raise
         except (PdserveError, OSError):

@@ -44,6 +44,10 @@ class AtUrl:
         served = asyncio.run(server.introduce())
         check_models(checked, served, self.model, say)
         server.model = self.model or (served[0] if len(served) == 1 else None)
+        # A router leaves a restarting model off its list. So a list with none of the job's models
+        # is no ground to fail rows: the job fails instead, and can be resumed.
+        if {model or server.model for model in checked.models} & set(served):
+            server.models = served
 
         async def run(feed: Feed) -> None:
             async with sending(server, policy) as sender:

@@ -89,6 +89,19 @@ def test_a_worker_that_is_killed_midway_costs_no_row(cli, tmp_path, out):
     assert texts(out.read_text()) == simulated_texts(400, 30)
 
 
+def test_a_model_that_restarts_behind_smg_costs_no_row(cli, tmp_path, out):
+    status = cli.up(**DIRECT, router={"port": 0, "implementation": "smg"})[1]
+    source = write_rows(tmp_path / "in.jsonl", 400)
+    command = ("batch", "run", source, "--url", status.router_url, "--concurrency", 4, "-o")
+    process = cli.start(*command, out)
+    wait_for_chunks(process, out, 1)
+    os.kill(status.workers[0].pid, signal.SIGKILL)
+    assert process.wait(300) == 0
+    assert texts(out.read_text()) == simulated_texts(400)
+    write_rows(source, 400, model="tnyi")
+    assert "for 3 s" in cli.run(*command, tmp_path / "mistyped.jsonl", code=1).stderr
+
+
 def test_bad_input_is_refused_before_anything_starts(cli, tmp_path, out):
     (source := tmp_path / "in.jsonl").write_text(jsonl([row(0), row(1), row(0)]))
     command = ("batch", "run", source, "-o", out)

@@ -9,7 +9,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from batch_support import chunks, parsed, texts, write_rows
+from batch_support import chunks, jsonl, parsed, row, texts, write_rows
 from support import wait_for
 
 from pdserve.batch import job
@@ -114,6 +114,47 @@ def test_an_outage_without_end_fails_the_job_and_not_its_rows(run, scripted, out
     with pytest.raises(PdserveError, match=r"has answered nothing for 0\.1 s: no workers"):
         run(replace(QUICK, patience=0.1))
     assert [path.name for path in out.parent.iterdir()] == ["in.jsonl"]
+
+
+NO_MODEL = (404, {"error": {"message": "No worker available for model 'tiny'"}})
+MISROUTED = (400, {"message": "Disaggregated request received without bootstrap room id"})
+OUTAGES = [NO_MODEL, MISROUTED, (404, b"nginx"), (403, {}), (302, {}), (200, b"<p>"), (522, {})]
+
+
+@pytest.mark.parametrize("retries", [0, 5])
+@pytest.mark.parametrize("reply", OUTAGES)
+def test_a_refusal_that_every_row_gets_for_a_while_fails_none(run, scripted, out, reply, retries):
+    scripted.script = lambda *_: 3 < scripted.tries.total() < 60 and reply
+    run(replace(QUICK, retries=retries, concurrency=1, backoff=1e-9))
+    assert texts(out.read_text()) == ECHOED
+
+
+@pytest.mark.parametrize("listed", [["tiny"], ["other"], []])
+def test_a_model_that_stays_away_fails_the_job_and_keeps_its_chunks(
+    run, scripted, out, half_done, listed
+):
+    scripted.script, scripted.models = lambda *_: NO_MODEL, listed
+    with pytest.raises(PdserveError, match=r"(?s)No worker available.*same command resumes"):
+        run(replace(QUICK, patience=0.05), model="tiny")
+    scripted.script = lambda *_: None
+    assert (run(model="tiny")["resumed"], texts(out.read_text())) == (6, ECHOED)
+
+
+def test_a_mistyped_model_fails_its_row_at_once(run, scripted, tmp_path):
+    (source := tmp_path / "two.jsonl").write_text(jsonl([row(0, model="tnyi"), row(1), row(2)]))
+    scripted.script = lambda *_: scripted.bodies[-1][1]["model"] == "tnyi" and NO_MODEL
+    summary = run(replace(QUICK, concurrency=1), source=source)
+    assert (summary["completed"], summary["failed"], scripted.tries["row 0"]) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("reply", [NO_MODEL, (503, {})])
+def test_one_model_s_answers_do_not_hide_another_s_outage(run, scripted, tmp_path, reply):
+    scripted.models.append("big")
+    source = tmp_path / "two.jsonl"
+    source.write_text(jsonl([row(0, model="big"), *map(row, range(1, 300))]))
+    away = ("row 0", "Hi")
+    scripted.script = lambda prompt, _: prompt in away and scripted.tries["row 0"] < 9 and reply
+    assert run(source=source, chunk_rows=300)["failed"] == 0
 
 
 def test_a_server_that_says_too_many_gets_them_later(run, scripted, out):
@@ -239,3 +280,27 @@ def test_plain_prompts_go_to_the_server_s_model(run, scripted, tmp_path):
     scripted.models.append("other")
     with pytest.raises(UsageError, match="Pick one with --model"):
         run(source=source)
+
+
+def test_a_cancelled_lane_stores_its_chunk_and_stays_cancelled(tmp_path, scripted, monkeypatch):
+    checked = survey(Source(Place.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
+    journal, storing, go = (
+        Journal(Place.at(f"{tmp_path}/out")),
+        threading.Event(),
+        threading.Event(),
+    )
+    store = journal.store
+    monkeypatch.setattr(journal, "store", lambda *a: (storing.set(), go.wait(60), store(*a))[-1])
+
+    async def run(feed):
+        async with sending(Server(scripted.url), QUICK) as sender:
+            lane = asyncio.create_task(feed.through(sender))
+            await asyncio.to_thread(storing.wait, 60)
+            lane.cancel()
+            await asyncio.wait([lane], timeout=0.05)
+            go.set()
+            await asyncio.wait([lane])
+            return lane.cancelled()
+
+    with journal.held(), contextlib.closing(Feed(checked, journal, 2)) as feed:
+        assert (asyncio.run(run(feed)), feed.stored) == (True, 2)
