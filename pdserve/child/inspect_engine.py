@@ -1,9 +1,11 @@
-"""Answers what only an import can: `python -m pdserve.child.inspect_engine flags|nixl|mooncake`.
+"""Answers what only an import can: `python -m pdserve.child.inspect_engine QUESTION`.
 
+The questions are `flags`, `driver`, `nixl` and `mooncake`.
 The answer is JSON on a line that begins with `answer `, since the imports print too.
 """
 
 import argparse
+import ctypes
 import gc
 import importlib
 import json
@@ -22,7 +24,10 @@ def describe(parser: argparse.ArgumentParser) -> list[dict[str, Any]]:
         choices = [str(each) for each in action.choices or ()] if kind == "str" else []
         if action.option_strings:
             names = list(action.option_strings)
-            flags.append({"names": names, "nargs": action.nargs, "type": kind, "choices": choices})
+            flag = {"names": names, "nargs": action.nargs, "type": kind, "choices": choices}
+            if removed := getattr(action, "error_message", None):  # SGLang's DeprecatedAction
+                flag["removed"] = str(removed)
+            flags.append(flag)
     return flags
 
 
@@ -36,6 +41,17 @@ def _flags() -> list[dict[str, Any]]:
     parser.add_argument("--model-type")  # `sglang serve` takes this one out before it parses
     ServerArgs.add_cli_args(parser)
     return describe(parser)
+
+
+def _driver() -> int | None:
+    version = ctypes.c_int()
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    # A forward-compatibility library loads anywhere, and starts only on cards that it supports.
+    failed = cuda.cuInit(0) or cuda.cuDriverGetVersion(ctypes.byref(version))
+    return None if failed else version.value // 1000
 
 
 def _import_error(module: str) -> str | None:
@@ -55,7 +71,8 @@ def _import_error(module: str) -> str | None:
 def main() -> None:
     gc.disable()  # imports make millions of objects, and this process is short
     question = sys.argv[1]
-    answer = _flags() if question == "flags" else _import_error(_BACKENDS[question])
+    ask = {"flags": _flags, "driver": _driver}.get(question)
+    answer = ask() if ask else _import_error(_BACKENDS[question])
     print(f"\nanswer {json.dumps(answer)}", flush=True)
     os._exit(0)  # unloading these libraries takes seconds
 

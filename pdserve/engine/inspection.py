@@ -18,7 +18,7 @@ from pdserve.errors import PdserveError
 from pdserve.host import files
 from pdserve.host.spec import python_module
 
-_FORMAT = 1
+_FORMAT = 2
 _TIMEOUT = 180
 _KEPT = 32
 _VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
@@ -36,14 +36,17 @@ def import_error(backend: str, env: Mapping[str, str]) -> str | None:
 
 
 def flag_table(env: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Each flag of `sglang serve`: its `names`, `nargs`, `type` and `choices`."""
+    """Each flag of `sglang serve`: its `names`, `nargs`, `type`, `choices`, and for one
+    that is registered only to be refused, SGLang's words as `removed`.
+    """
     table: list[dict[str, Any]] = _answer("flags", env)
     return table
 
 
-def _folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(base) if base.startswith("/") else Path("~/.cache").expanduser()) / "pdserve"
+def driver_cuda(env: Mapping[str, str]) -> int | None:
+    """The major CUDA version of the driver library that a worker would load, if it starts."""
+    major: int | None = _ask("driver", env)
+    return major
 
 
 def _key(question: str, env: Mapping[str, str]) -> str:
@@ -64,7 +67,7 @@ def _key(question: str, env: Mapping[str, str]) -> str:
 
 
 def _answer(question: str, env: Mapping[str, str]) -> Any:
-    path = _folder() / f"{question}-{_key(question, env)}.json"
+    path = files.cache_folder() / f"{question}-{_key(question, env)}.json"
     if record := _read(path):
         return record["answer"]
     with _turn(question):
@@ -94,8 +97,8 @@ def _turn(question: str) -> Iterator[None]:
     """Runs that start together import once. With no place to write, each imports for itself."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context((_folder() / f"{question}.lock").open("a"))
+            files.cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context((files.cache_folder() / f"{question}.lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

@@ -38,6 +38,12 @@ def engine_version() -> str | None:
         return ""
 
 
+def folders_of(package: str) -> list[Path]:
+    """Several for a namespace package, such as `nvidia`."""
+    spec = importlib.util.find_spec(package)
+    return list(map(Path, spec.submodule_search_locations or ())) if spec else []
+
+
 def torch_cuda() -> int | None:
     """The major version of the CUDA that PyTorch was built for."""
     spec = importlib.util.find_spec("torch")

@@ -1,4 +1,4 @@
-"""Atomic writes, and reading logs that grow and rotate."""
+"""The cache folder, atomic writes, and reading logs that grow and rotate."""
 
 import collections
 import contextlib
@@ -6,6 +6,12 @@ import os
 from pathlib import Path
 
 _READ_LIMIT = 1 << 20
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return (Path(base) if base.startswith("/") else Path("~/.cache").expanduser()) / "pdserve"
 
 
 def write_atomically(path: Path, text: str) -> None:
