@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pdserve.host import tree
+from pdserve.host import limits, tree
 from pdserve.host.spec import ProcessSpec
 
 KILL_PATIENCE = 120.0  # freeing a large, pinned KV cache can itself take many seconds
@@ -54,6 +54,7 @@ class Child:
         cls, spec: ProcessSpec, log: Path, *, stdin: socket.socket | None = None, reap: bool = True
     ) -> Self:
         """With `reap` off, descendants may outlive the child."""
+        limits.raise_open_files()
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_error:
             on_error.callback(ours.close)
