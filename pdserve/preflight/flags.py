@@ -38,10 +38,13 @@ def check(table: Table, args: Sequence[str], secrets: Sequence[str] = ()) -> Ite
         return text[:600]
 
     parser = _parser(table)
-    names = [name for flag in table for name in flag["names"]]
+    names = [name for flag in table if "removed" not in flag for name in flag["names"]]
     # Each flag is parsed alone, so that one mistake does not hide the next.
     for flag, *values in _clauses(args):
         written = flag.partition("=")[0]
+        if removed := _removed(table, written):
+            yield finding("unknown-flag", f"this SGLang has removed {written}", fix=removed)
+            continue
         try:
             _, left = parser.parse_known_args([flag, *values])
         except _RefusedError as error:
@@ -54,12 +57,20 @@ def check(table: Table, args: Sequence[str], secrets: Sequence[str] = ()) -> Ite
             continue
         if flag in left:
             spelled = written.lower().replace("_", "-")
-            meant = _ELSEWHERE[spelled] if _ELSEWHERE.get(spelled) in names else spelled
-            evidence = f"SGLang has no flag {masked(written)}"
-            yield finding("unknown-flag", evidence, fix=_hint(meant, names))
+            ours = _ELSEWHERE.get(spelled, spelled)
+            fix = _removed(table, ours) or _hint(ours if ours in names else spelled, names)
+            yield finding("unknown-flag", f"SGLang has no flag {masked(written)}", fix=fix)
         elif left:
             evidence = f"{written} does not take {masked(' '.join(left))}"
             yield finding("flag-value", evidence, fix="Remove it. A switch takes no value.")
+
+
+def _removed(table: Table, written: str) -> str | None:
+    """SGLang's own advice. As in argparse, a prefix will do if only one flag has it."""
+    meant = [flag for flag in table if written in flag["names"]] or [
+        flag for flag in table if any(name.startswith(written) for name in flag["names"])
+    ]
+    return meant[0].get("removed") if len(meant) == 1 else None
 
 
 def _parser(table: Table) -> _Parser:
