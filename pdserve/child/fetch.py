@@ -1,4 +1,4 @@
-"""Downloads a model: `python -m pdserve.child.fetch ID [REVISION]`.
+"""Downloads a model: `python -m pdserve.child.fetch ID [REVISION] [--every-format]`.
 
 A process of its own, because a download in a thread cannot be stopped. It prints
 `progress DONE TOTAL` in bytes, and last `folder PATH`.
@@ -20,6 +20,11 @@ _NEVER = (
     *("*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.tflite", "*.ot", "*.mlmodel"),
 )
 _BESIDE_SAFETENSORS = ("*.bin", "*.pt", "*.pth", "*.gguf")
+# Mistral publishes its weights twice: in its own format, and in that of transformers.
+_MISTRAL = "consolidated*.safetensors*"
+_TRANSFORMERS = "model*.safetensors*"
+# SGLang reads the second, but for these (`is_mistral_native_format`).
+_READ_AS_MISTRAL = ("mistral-large-3", "mistral-small-4", "leanstral")
 
 
 def unwanted(files: Collection[str]) -> list[str]:
@@ -27,6 +32,15 @@ def unwanted(files: Collection[str]) -> list[str]:
     if any(fnmatch(file, "*.safetensors") and "/" not in file for file in files):
         return [*_NEVER, *_BESIDE_SAFETENSORS]
     return list(_NEVER)
+
+
+def second_copy(model: str, files: Collection[str]) -> list[str]:
+    """The pattern for the format that SGLang passes over, if the weights come in both."""
+    weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    if not all(any(fnmatch(file, kind) for file in weights) for kind in (_MISTRAL, _TRANSFORMERS)):
+        return []
+    native = "params.json" in files and any(name in model.lower() for name in _READ_AS_MISTRAL)
+    return [_TRANSFORMERS if native else _MISTRAL]
 
 
 class _Progress(tqdm):  # type: ignore[misc]
@@ -50,20 +64,23 @@ class _Progress(tqdm):  # type: ignore[misc]
             print(f"progress {done} {total}", flush=True)
 
 
-def _download(model: str, revision: str | None) -> str:
+def _download(model: str, revision: str | None, *, every_format: bool) -> str:
     try:
         files = HfApi().model_info(model, revision=revision, timeout=20).siblings or []
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise
     except Exception as unreachable:
-        ignored = [*_NEVER, *_BESIDE_SAFETENSORS]
+        # With no list of files, assume both formats: the one that SGLang prefers must be whole.
+        both = ("params.json", "model.safetensors", "consolidated.safetensors")
+        ignored = [*unwanted(both), *([] if every_format else second_copy(model, both))]
         try:
             return snapshot_download(
                 model, revision=revision, ignore_patterns=ignored, local_files_only=True
             )
         except OSError:
             raise unreachable from None
-    ignored = unwanted([file.rfilename for file in files])
+    names = [file.rfilename for file in files]
+    ignored = unwanted(names) + ([] if every_format else second_copy(model, names))
     return snapshot_download(
         model, revision=revision, ignore_patterns=ignored, tqdm_class=_Progress
     )
@@ -84,9 +101,11 @@ def _explain(error: Exception) -> str:
 
 
 def main() -> None:
-    model, revision = (*sys.argv[1:], None)[:2]
+    words = [word for word in sys.argv[1:] if word != "--every-format"]
+    model, revision = (*words, None)[:2]
     try:
-        print(f"folder {_download(str(model), revision)}")
+        folder = _download(str(model), revision, every_format="--every-format" in sys.argv)
+        print(f"folder {folder}")
     except Exception as error:
         sys.exit(f"error: cannot fetch {model}: {_explain(error)}.")
 

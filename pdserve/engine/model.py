@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from pdserve.errors import PdserveError, UsageError
 from pdserve.host.spec import ProcessSpec, python_module
 from pdserve.topology import reserved
 from pdserve.topology.model import SingleNodeTopology
+
+_DRAFT = "--speculative-draft-model"
 
 
 def local_folder(topology: SingleNodeTopology) -> str | None:
@@ -69,9 +72,30 @@ def vocabulary_size(folder: str) -> int | None:
         return None
 
 
+def _role_args(topology: SingleNodeTopology) -> list[Sequence[str]]:
+    return [topology.args_for(role) for role in dict.fromkeys(w.role for w in topology.workers)]
+
+
+def drafts(topology: SingleNodeTopology) -> list[SingleNodeTopology]:
+    """The hub models that its workers speculate with, each as a model to fetch.
+
+    Workers keep the hub id, and find the files in the hub's cache.
+    """
+    found = {}
+    for given in _role_args(topology) if topology.engine == "sglang" else ():
+        # Its short name would also pass for an abbreviation of the revision's flag.
+        args = [re.sub(f"^{_DRAFT}(?==|$)", f"{_DRAFT}-path", word) for word in given]
+        path, revision = (reserved.value_of(args, f"{_DRAFT}-{x}") for x in ("path", "revision"))
+        if path and not reserved.value_of(args, "--download-dir"):  # which is not the hub's cache
+            found[path, revision] = replace(topology, model_path=path, revision=revision)
+    return [each for each in found.values() if local_folder(each) is None]
+
+
 def fetch_process(topology: SingleNodeTopology) -> ProcessSpec:
     revision = [topology.revision] if topology.revision else []
-    argv = python_module("pdserve.child.fetch", topology.model_path, *revision)
+    chosen = any(reserved.value_of(args, "--load-format") for args in _role_args(topology))
+    options = ["--every-format"] if chosen else []
+    argv = python_module("pdserve.child.fetch", topology.model_path, *revision, *options)
     return ProcessSpec(f"{topology.workers[0].prefix}model", "fetch", argv, dict(topology.env))
 
 
