@@ -43,7 +43,9 @@ def run(
     ] = None,
     kv_dtype: Annotated[
         str,
-        typer.Option("--kv-dtype", "--kv-cache-dtype", metavar="auto|fp8", help="Of the cache."),
+        typer.Option(
+            "--kv-dtype", "--kv-cache-dtype", metavar="auto|bf16|fp8", help="Of the cache."
+        ),
     ] = "auto",
     quantization: Annotated[
         str | None, typer.Option(metavar="fp8", help="Quantise 16-bit weights as they load.")

@@ -9,6 +9,8 @@ from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.options import Layout, Option, Transfer, Workers
+from pdserve.planner.roofline import FITTED
+from pdserve.sizing import staging
 from pdserve.sizing.fit import auto_ep, tp_problem
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
@@ -19,28 +21,42 @@ _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
 
 def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
     cards = len(pool.ids)
-    sizes = [tp for tp in room.tp_sizes(pool) if room.runs(shape, pool, tp, demand)]
-    layouts = [Layout(direct=(count, tp)) for tp in sizes for count in sorted({1, cards // tp})]
-    # SGLang moves a window's cache or a layer's state between unlike TP sizes only in some cases.
-    alike = shape.sliding_window or shape.state_layers or not shape.attention
-    for first, second in itertools.product(sizes, repeat=2):
+    sizes = {
+        role: [tp for tp in room.tp_sizes(pool) if room.runs(shape, pool, tp, demand, role)]
+        for role in Role
+    }
+    layouts = [
+        Layout(direct=(count, tp))
+        for tp in sizes[Role.DIRECT]
+        for count in sorted({1, cards // tp})
+    ]
+    # Between unequal TP sizes MLA's pages go whole. Any other cache that is not staged goes as one
+    # piece for each token, layer and K or V, which stalls under load, so that is never offered.
+    whole_pages = shape.mla and shape.attention and not (shape.sliding_window or shape.state_layers)
+    alike = not (whole_pages or staging.suits(shape))
+    for first, second in itertools.product(sizes[Role.PREFILL], sizes[Role.DECODE]):
         for prefills in range(1, (cards - second) // first + 1):
             decodes = (cards - prefills * first) // second
             spare = cards - prefills * first - decodes * second
             if spare < first and (first == second or not alike):
                 layouts.append(Layout(prefill=(prefills, first), decode=(decodes, second)))
-    return (build(shape, pool, demand, layout) for layout in layouts)
+    options = (build(shape, pool, demand, layout) for layout in layouts)
+    return (option for option in options if all(each.fit.fits for each in option.workers))
 
 
 def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     seats = _seats(pool, layout)
+    split = layout.prefill[0] > 0
+    unequal = split and layout.prefill[1] != layout.decode[1]
+    staged = unequal and staging.suits(shape) and not pool.on_cpu
     workers = tuple(
         Workers(
             role=role,
             count=count,
             tp=tp,
             ep=auto_ep(shape, tp),
-            fit=room.room(shape, pool, tp, demand),
+            fit=room.room(shape, pool, tp, demand, role, staged=staged),
+            staging_bytes=room.staging_bytes(shape, pool, tp, demand, role) if staged else 0,
             gpu_ids=tuple(itertools.chain(*seats[role])),
             path=pool.path(
                 pair for seat in seats[role] for pair in itertools.combinations(seat, 2)
@@ -48,7 +64,6 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
         )
         for role, (count, tp) in layout.roles.items()
     )
-    split = layout.prefill[0] > 0
     transfer = _transfer(shape, pool, demand, workers[0], workers[1]) if split else None
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
 
@@ -69,14 +84,21 @@ def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
 def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
-    received = shape.kv_bytes(
-        value_bytes=demand.kv_value_bytes, tp=sink.tp, tokens=demand.input_len
+    width = demand.kv_value_bytes(shape, pool.card.capability)
+    sent, received = (
+        shape.kv_bytes(value_bytes=width, tp=side.tp, tokens=demand.input_len)
+        for side in (source, sink)
     )
-    if received is None:
+    if sent is None or received is None:
         return Transfer(None, path.name, None)
     size = received * sink.tp + (shape.state_bytes or 0)
     lanes = min(source.tp, sink.tp)
-    return Transfer(size, path.name, path.speed and size / lanes / (path.speed * 1e6 * _LINK_SHARE))
+    ms = path.speed and size / lanes / (path.speed * 1e6 * _LINK_SHARE)
+    if ms and sink.staging_bytes and (speeds := pool.card.speeds):
+        # A gather before the link and a scatter after it each read and write a rank's share.
+        copied = 2 * (max(sent, size / source.tp) + received)
+        ms += copied / (speeds.memory * 1e6 * FITTED.memory_share)
+    return Transfer(size, path.name, ms)
 
 
 def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:

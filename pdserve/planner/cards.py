@@ -3,8 +3,10 @@
 import difflib
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from pdserve.errors import UsageError
+from pdserve.sizing import capability
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Card:
     speeds: Speeds | None  # None for a card that is not in the table
     switched: bool = False  # sold on boards where NVLink joins every card to every other
     system: str | None = None  # aiconfigurator's name for it
+
+    @cached_property
+    def capability(self) -> capability.Capability | None:
+        return capability.of(self.name)
 
 
 def _card(name: str, mib: int, speeds: Speeds, system: str | None = None) -> Card:

@@ -40,7 +40,7 @@ def topology_for(
     because = ", as this host has no GPU" if best.pool.on_cpu and not device else ""
     where = because if best.pool.on_cpu else f" on {sentences.pool(best.pool)}"
     line = f"{best.name}{where}, context {best.demand.context:,}. {sentences.estimate(best)}"
-    return topology_file.keys(best), line
+    return topology_file.keys(best), f"{line} {sentences.staging(best)}".rstrip()
 
 
 def why_not(plan: Plan) -> list[str]:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pdserve.errors import UsageError
+from pdserve.sizing import resolution
+from pdserve.sizing.capability import BLACKWELL, Capability
 from pdserve.sizing.fit import value_bytes
 from pdserve.sizing.shape import Shape
 
 DEFAULT_CONTEXT, DEFAULT_GGUF_CONTEXT = 8192, 16384
 DEFAULT_INPUT, DEFAULT_OUTPUT = 1024, 256
 MAX_TOKENS = 100_000_000
+_WIDE = "bfloat16"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +30,17 @@ class Demand:
     notes: tuple[str, ...] = ()
 
     @property
-    def kv_value_bytes(self) -> int:
-        return value_bytes(None, self.kv_dtype) or 2
+    def args(self) -> tuple[str, ...]:
+        """Those of its SGLang flags that bear on what SGLang resolves."""
+        return ("--kv-cache-dtype", self.kv_dtype) if self.kv_dtype else ()
+
+    def kv_value_bytes(self, shape: Shape, card: Capability | None) -> int:
+        return value_bytes(None, resolution.kv_dtype(shape, card, self.args)) or 2
 
     def narrow_type(self, shape: Shape) -> str | None:
         """Of the weights or the KV cache, if either has fewer than 16 bits."""
-        return shape.quantization or self.quantization or self.kv_dtype
+        cache = None if self.kv_dtype == _WIDE else self.kv_dtype
+        return shape.quantization or self.quantization or cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,22 +103,26 @@ class Asked:
             raise UsageError(
                 f"--quantization: the weights are already {shape.quantization}\n  Leave it out."
             )
+        # Where `auto` is the model's own 16 bits on every card, no flag need ask for them.
+        needless = self.kv_dtype == _WIDE and resolution.kv_dtype(shape, BLACKWELL) == "auto"
         return Demand(
             context=context,
             input_len=input_len,
             output_len=output_len,
             slo=self.slo,
-            kv_dtype=self.kv_dtype,
+            kv_dtype=None if needless else self.kv_dtype,
             quantization=self.quantization,
             notes=tuple(notes),
         )
 
 
 def kv_dtype(text: str) -> str | None:
-    """SGLang's name for it. None is the model's own 16 bits."""
+    """SGLang's name for it. None leaves the choice to SGLang."""
     name = text.strip().lower().replace("-", "_")
-    if name in ("auto", "bf16", "bfloat16", "fp16", "float16", "f16", "half"):
+    if name == "auto":
         return None
+    if name in ("bf16", "bfloat16", "fp16", "float16", "f16", "half"):
+        return _WIDE  # SGLang's flag takes no other type of 16 bits
     if name in ("fp8", "fp8_e4m3", "fp8_e5m2"):
         return "fp8_e4m3" if name == "fp8" else name
     raise UsageError(f"--kv-dtype: unknown type {text!r:.40}\n  Use auto, bf16, fp8 or fp8_e5m2.")

@@ -15,7 +15,7 @@ def document(plan: Plan) -> dict[str, Any]:
     shape, demand = plan.shape, plan.demand
     model = {name: getattr(shape, name) for name in _AS_IN_THE_SHAPE.split()}
     model |= {
-        "kv_bytes_per_token": shape.kv_bytes(value_bytes=demand.kv_value_bytes),
+        "kv_bytes_per_token": shape.kv_bytes(value_bytes=plan.kv_value_bytes),
         "state_bytes_per_request": shape.state_bytes,
         "servable": plan.support.servable,
         "reason": plan.support.reason,
@@ -87,5 +87,6 @@ def _workers(workers: Workers) -> dict[str, Any]:
         "ep": workers.ep,
         "weight_bytes_per_card": workers.fit.weight_bytes_per_card,
         "kv_bytes_per_card": workers.fit.kv_bytes_per_card,
+        "staging_bytes_per_card": workers.staging_bytes,
         "kv_tokens": workers.fit.kv_tokens,
     }

@@ -31,7 +31,7 @@ def estimate(
         tables = kernels.Kernels(
             first.shape,
             first.pool.card.system,
-            kv_fp8=bool(first.demand.kv_dtype),
+            kv_fp8=first.kv_value_bytes == 1,
             weights_fp8=bool(first.demand.quantization),
         )
         try:
@@ -101,7 +101,7 @@ def _costs(option: Option, workers: Workers, tables: kernels.Kernels | None) -> 
         tp=workers.tp,
         weight_bytes=fit.loaded_bytes(shape, quantization=demand.quantization) or 0,
         quantization=shape.quantization or demand.quantization,
-        kv_value_bytes=demand.kv_value_bytes,
+        kv_value_bytes=option.kv_value_bytes,
         link=workers.path.speed or 0,
         nvlink=workers.path.is_nvlink,
         constants=roofline.ON_A_CPU if pool.on_cpu else roofline.FITTED,

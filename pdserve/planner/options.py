@@ -12,6 +12,7 @@ from pdserve.topology.model import Role
 
 Kind = Literal["one card", "several cards", "replicas", "split", "cpu", "several hosts"]
 _NONE = (0, 1)
+WITHIN_ERROR = 1.15  # estimates that differ by less than this ratio settle nothing
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Workers:
     fit: Fit
     gpu_ids: tuple[int, ...]  # worker by worker
     path: Interconnect  # the slowest within any one of them
+    staging_bytes: int = 0  # on each card, already taken out of `fit`
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,15 @@ class Option:
     @property
     def layout(self) -> Layout:
         return Layout(**{str(each.role): (each.count, each.tp) for each in self.workers})
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether its TP sizes differ, so that the KV cache goes through staging buffers."""
+        return any(each.staging_bytes for each in self.workers)
+
+    @property
+    def kv_value_bytes(self) -> int:
+        return self.demand.kv_value_bytes(self.shape, self.pool.card.capability)
 
     @property
     def gpus(self) -> int:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pdserve.host.inventory import Inventory
-from pdserve.planner import candidates, estimates, machine, roofline, room
+from pdserve.planner import candidates, estimates, machine, roofline, room, sentences
 from pdserve.planner.demand import Asked, Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.measurements import Measurement
-from pdserve.planner.options import Misfit, Option
+from pdserve.planner.options import WITHIN_ERROR, Misfit, Option
 from pdserve.sizing.shape import Shape
 from pdserve.sizing.source import Model
 from pdserve.sizing.support import Support, support
@@ -25,6 +25,12 @@ class Plan:
     options: tuple[Option, ...]  # best first
     misfits: tuple[Misfit, ...]
     notes: tuple[str, ...]
+
+    @property
+    def kv_value_bytes(self) -> int:
+        """On the cards of the best option, as the KV dtype can depend on them."""
+        pools = [option.pool for option in self.options] or self.pools
+        return self.demand.kv_value_bytes(self.shape, pools[0].card.capability if pools else None)
 
 
 def make_plan(
@@ -64,7 +70,11 @@ def make_plan(
             notes.append(why_not)
         options += sorted(found, key=_rank)[: 1 if several else None]
         for pool in usable:
-            failed = [tp for tp in room.tp_sizes(pool) if not room.runs(shape, pool, tp, demand)]
+            # A decode has more room than a direct worker, so it may run where that one cannot.
+            splits = (option for option in found if option.pool is pool and option.transfer)
+            used = {each.tp for option in splits for each in option.workers}
+            sizes = (tp for tp in room.tp_sizes(pool) if tp not in used)
+            failed = [tp for tp in sizes if not room.runs(shape, pool, tp, demand)]
             if not (on_cards and (several or pool.on_cpu)):
                 misfits += [
                     room.misfit(shape, pool, tp, demand) for tp in failed[-1 if several else 0 :]
@@ -74,6 +84,7 @@ def make_plan(
         options.sort(key=lambda option: (*_rank(option)[:2], -(option.shape.weight_bytes or 0)))
     shape = options[0].shape if options else model.variants[0]
     demand = asked.settle(shape)
+    notes += [sentences.staging(option) for option in options[:1]]
     notes = [*shape.notes, *demand.notes, *_unknowns(shape, inventory, pools), *notes]
     return Plan(
         model=model,
@@ -89,13 +100,25 @@ def make_plan(
 
 
 def _rank(option: Option) -> tuple[float, ...]:
-    """This host's cards, then several hosts, then the CPU; within each, by goodput."""
+    """This host's cards, then several hosts, then the CPU; within each, by goodput.
+
+    Unequal TP must win by more than the estimates' error: its ring can fill and stall prefills,
+    and no estimate has been held against a measurement of it.
+    """
     place, figures = {"several hosts": 1, "cpu": 2}.get(option.kind, 0), option.estimate
     if not figures:  # undivided workers, as many as fit, are the safe choice
-        return (place, 1, len(option.workers), -option.gpus, -option.workers[0].count)
+        return (
+            place,
+            1,
+            len(option.workers),
+            option.is_staged,
+            -option.gpus,
+            -option.workers[0].count,
+        )
+    margin = WITHIN_ERROR if option.is_staged else 1
     if not figures.goodput:
-        return (place, 2, round(figures.strain, 3), option.gpus)
-    return (place, 0, -figures.goodput, option.gpus)
+        return (place, 2, round(figures.strain * margin, 3), option.gpus)
+    return (place, 0, -figures.goodput / margin, option.gpus)
 
 
 def _unknowns(shape: Shape, inventory: Inventory, pools: Sequence[Pool]) -> Iterator[str]:

@@ -5,13 +5,12 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pdserve.planner import sentences, topology_file, units
-from pdserve.planner.options import Option, nearest
+from pdserve.planner.options import WITHIN_ERROR, Option, nearest
 from pdserve.planner.plan import Plan
 from pdserve.tables import aligned
 
 _WIDTH = 100
 _BEST = 4  # shown besides the best of each kind
-_WITHIN_ERROR = 1.15
 
 
 def report(plan: Plan, *, everything: bool = False) -> str:
@@ -94,7 +93,7 @@ def _model(plan: Plan) -> Iterator[str]:
 
 def _cache(plan: Plan) -> str:
     shape = plan.shape
-    each = shape.kv_bytes(value_bytes=plan.demand.kv_value_bytes)
+    each = shape.kv_bytes(value_bytes=plan.kv_value_bytes)
     if each is None:
         return "unknown"
     heads = f"{shape.heads} heads share {shape.kv_heads} KV head{'s' * (shape.kv_heads != 1)}"
@@ -106,18 +105,25 @@ def _cache(plan: Plan) -> str:
     if shape.state_layers:
         state = _known(shape.state_bytes, units.size)
         parts.append(f"{shape.state_layers} layers keep a state of {state} a request")
-    return f"{units.size(each)} a token; {'; '.join(parts)}"
+    unasked = plan.kv_value_bytes == 1 and not plan.demand.kv_dtype
+    stored = " in FP8, which SGLang chooses for it" * unasked
+    return f"{units.size(each)} a token{stored}; {'; '.join(parts)}"
+
+
+def _shown(plan: Plan) -> list[Option]:
+    firsts = {(each.kind, each.pool.card.name): each for each in reversed(plan.options)}
+    return [*plan.options[:_BEST], *firsts.values()]
 
 
 def _table(plan: Plan, everything: bool) -> list[str]:
     several = plan.model.has_choices
     mixed = sum(not pool.on_cpu for pool in plan.pools) > 1
-    firsts = {(each.kind, each.pool.card.name): each for each in reversed(plan.options)}.values()
+    shown = _shown(plan)
     rows = [
         ("#", "LAYOUT", "GPUS", "WEIGHTS + KV", "KV TOKENS", "TRANSFER", "TTFT", "TPOT", "REQ/S")
     ]
     for number, option in enumerate(plan.options, 1):
-        if everything or several or number <= _BEST or any(option is each for each in firsts):
+        if everything or several or any(option is each for each in shown):
             name = f"{option.shape.quantization}: " * several + option.name
             cards = f"{option.gpus or '-'}" + f" {option.pool.card.name}" * (
                 mixed and option.gpus > 0
@@ -163,6 +169,11 @@ def _verdict(plan: Plan) -> Iterator[str]:
         yield f"Experts are spread over the ranks: ep {' and '.join(map(str, sorted(parallel)))}."
     if links := {option.transfer.link for option in plan.options if option.transfer}:
         yield f"TRANSFER is one request's KV cache, over {' or '.join(sorted(links))}."
+    if any(option.is_staged for option in _shown(plan)):
+        yield (
+            "Unequal TP needs staging buffers, and ranks ahead only where it serves "
+            f"{WITHIN_ERROR - 1:.0%} more."
+        )
     if not (figures := best.estimate):
         return
     if not figures.goodput:
@@ -192,9 +203,9 @@ def _on_splitting(options: Sequence[Option]) -> Iterator[str]:
     split, undivided = rates[True], rates[False]
     if not undivided:
         yield "Split: no undivided layout meets the objective."
-    elif split > undivided * _WITHIN_ERROR:
+    elif split > undivided * WITHIN_ERROR:
         yield f"Split: it serves {split / undivided:.1f} times what undivided workers do."
-    elif undivided > split * _WITHIN_ERROR:
+    elif undivided > split * WITHIN_ERROR:
         yield f"Do not split: the best split serves {split / undivided:.0%} of the best undivided."
     else:
         yield (

@@ -8,34 +8,58 @@ from pdserve.planner import units
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
 from pdserve.planner.options import Misfit
+from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
+from pdserve.topology.model import Role
 
 TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _CPU_SHARE = 0.75  # the rest is for SGLang's processes, activations and the host itself
 _SHORTEST_CONTEXT = 512
 
 
-def room(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Fit:
+def room(
+    shape: Shape,
+    pool: Pool,
+    tp: int,
+    demand: Demand,
+    role: Role = Role.DIRECT,
+    *,
+    staged: bool = False,
+) -> Fit:
     """`fits` is true only with a KV cache that holds one whole context."""
+    card = pool.card
+    fraction = resolution.mem_fraction(shape, role=role, card_bytes=card.memory_bytes, tp=tp)
+    if staged:
+        buffer = staging_bytes(shape, pool, tp, demand, role)
+        fraction = staging.lowered(fraction, buffer, card.memory_bytes)
+    kv_dtype = resolution.kv_dtype(shape, card.capability, demand.args)
     found = fit(
         shape,
-        card_bytes=pool.card.memory_bytes,
+        card_bytes=card.memory_bytes,
         tp=tp,
-        mem_fraction=_CPU_SHARE if pool.on_cpu else None,
-        kv_dtype=demand.kv_dtype,
+        mem_fraction=_CPU_SHARE if pool.on_cpu else fraction,
+        kv_dtype=kv_dtype,
         quantization=demand.quantization,
     )
     if found.kv_tokens is None:
         return found
     if pool.on_cpu and found.kv_tokens > (given := max(cpu.KV_TOKENS, demand.context)):
-        each = pool_bytes_per_token(shape, tp, value_bytes(None, demand.kv_dtype)) or 0
+        each = pool_bytes_per_token(shape, tp, value_bytes(None, kv_dtype)) or 0
         return dataclasses.replace(found, kv_tokens=given, kv_bytes_per_card=int(given * each))
     return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)
 
 
-def runs(shape: Shape, pool: Pool, tp: int, demand: Demand) -> bool:
-    return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand).fits)
+def staging_bytes(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role) -> int:
+    memory, capability = pool.card.memory_bytes, pool.card.capability
+    size = staging.size(
+        shape, role=role, card_bytes=memory, tp=tp, capability=capability, args=demand.args
+    )
+    return size or 0
+
+
+def runs(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT) -> bool:
+    return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand, role).fits)
 
 
 def _problem(shape: Shape, pool: Pool, tp: int, demand: Demand) -> str | None:

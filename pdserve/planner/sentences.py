@@ -42,6 +42,20 @@ def estimate(option: Option) -> str:
     return f"Estimated ({source(figures)}): {units.figure(figures.goodput)} requests/s, at {times}."
 
 
+def staging(option: Option) -> str:
+    """What unequal TP costs. Empty if nothing."""
+    if not option.is_staged:
+        return ""
+    prefill, decode = (units.size(each.staging_bytes) for each in option.workers)
+    layers = sum(group.layers for group in option.shape.attention or ())
+    return (
+        f"Unequal TP sends the KV cache through staging buffers, which take {prefill} of each "
+        f"prefill card and {decode} of each decode card, and copy it twice more. That is counted. "
+        f"With them off, a prompt would go as {2 * layers * option.demand.input_len:,} pieces "
+        "between each pair of ranks."
+    )
+
+
 def misfit(misfit: Misfit, *, quantised: bool = False) -> str:
     where = "the CPU" if misfit.pool.on_cpu else f"{misfit.tp} x {misfit.pool.card.name}"
     what = f"{misfit.shape.quantization} on {where}" if quantised else where

@@ -20,7 +20,7 @@ from pdserve.sizing.support import support
 _ARGUMENTS = {
     "--context-length": "the longest prompt and reply together, in tokens",
     "--max-total-tokens": "the KV cache, in tokens",
-    "--kv-cache-dtype": "half the KV cache's size, at a small cost in accuracy",
+    "--kv-cache-dtype": "FP8 is half the size of 16 bits, at a small cost in accuracy",
     "--quantization": "made from the 16-bit weights as they load",
 }
 
@@ -103,7 +103,8 @@ def text(option: Option) -> str:
     found = keys(option)
     lines = _comment(
         f"Planned by `pdserve plan` for {sentences.pool(option.pool)}: "
-        f"{sentences.demand(option.demand)}. {sentences.estimate(option)}"
+        f"{sentences.demand(option.demand)}. {sentences.estimate(option)} "
+        f"{sentences.staging(option)}"
     )
     if lacks_weights(option):
         lines += _comment("Only a config is there. Put the hub id or the weights' folder here.")

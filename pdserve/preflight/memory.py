@@ -7,7 +7,7 @@ from pdserve.diagnosis.catalogue import finding
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Inventory
 from pdserve.preflight.workers import Worker, size
-from pdserve.sizing import fit
+from pdserve.sizing import capability, fit, resolution, staging
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
 
@@ -19,19 +19,22 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
     on_card: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
     free: dict[int, float] = collections.defaultdict(lambda: 1.0)  # the part left by neighbours
     in_ram = 0
+    cramped: dict[tuple[str, Role], Finding] = {}
     for worker, shape in loads:
         pool = worker.number("--max-total-tokens")
         card = int(min((gpu.memory_bytes * free[gpu.id] for gpu in worker.gpus), default=0))
         if worker.flag("--device") == "cpu":
             in_ram += fit.loaded_bytes(shape, dtype=worker.flag("--dtype")) or 0
         elif card and worker.flag(*_OFFLOAD) is None:
-            room = _fit(worker, shape, card)
+            room = _fit(worker, shape, card, _fraction(worker, shape, inventory))
             shared = any(free[gpu.id] < 1 for gpu in worker.gpus)
             for gpu in worker.gpus:
                 free[gpu.id] *= max(0.01, 1 - room.usable_bytes / card)
             if room.fits is False:
                 yield _too_large(worker, room, card, shared)
                 continue
+            if not shared and (found := _no_room_to_stage(worker, shape, inventory)):
+                cramped.setdefault((shape.source, worker.role), found)
             pool = min(filter(None, (pool, room.kv_tokens)), default=None)
             for gpu in worker.gpus:
                 on_card[gpu.id].append((worker.id, room.weight_bytes_per_card or 0))
@@ -39,6 +42,7 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
         if worker.role is not Role.DIRECT and pool and context and pool < context:
             evidence = f"{worker.id} holds about {pool:,.0f} tokens, of a context of {context:,.0f}"
             yield finding("kv-pool-small", evidence)
+    yield from cramped.values()
     for gpu in inventory.gpus:
         names, total = [id_ for id_, _ in on_card[gpu.id]], sum(n for _, n in on_card[gpu.id])
         if len(names) > 1 and total > 0.9 * gpu.memory_bytes:
@@ -58,14 +62,48 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
         )
 
 
-def _fit(worker: Worker, shape: Shape, card: int) -> fit.Fit:
+def _smallest(inventory: Inventory) -> int:
+    """SGLang takes its defaults from the host's smallest card, as nvidia-smi ignores the mask."""
+    return min(gpu.memory_bytes for gpu in inventory.gpus if gpu.memory_bytes)
+
+
+def _fraction(worker: Worker, shape: Shape, inventory: Inventory) -> float:
+    card, args = _smallest(inventory), worker.process.argv
+    return resolution.mem_fraction(
+        shape, role=worker.role, card_bytes=card, tp=worker.tp, args=args
+    )
+
+
+def _no_room_to_stage(worker: Worker, shape: Shape, inventory: Inventory) -> Finding | None:
+    if not worker.is_on(staging.VARIABLE):
+        return None
+    role, tp, args, smallest = worker.role, worker.tp, worker.process.argv, _smallest(inventory)
+    card, kind = min(gpu.memory_bytes for gpu in worker.gpus), capability.of(worker.gpus[0].name)
+    buffer = staging.size(
+        shape, role=role, card_bytes=smallest, tp=tp, capability=kind, args=args, env=worker.env
+    )
+    working = resolution.working_mib(shape, role=role, card_bytes=smallest, tp=tp, args=args)
+    fraction = _fraction(worker, shape, inventory)
+    enough = staging.lowered(1, int(working * 2**20) + (buffer or 0), card)
+    if not buffer or fraction <= enough + 0.002:  # both are rounded
+        return None
+    return finding(
+        "staging-does-not-fit",
+        f"{worker.id} leaves {size(card * (1 - fraction))} of each GPU outside its KV pool, for "
+        f"a staging buffer of {size(buffer)} and about {size(working * 2**20)} of activations",
+        fix=f"Set --mem-fraction-static to {enough} or less for {role}, or use equal TP sizes.",
+    )
+
+
+def _fit(worker: Worker, shape: Shape, card: int, fraction: float) -> fit.Fit:
+    kind = capability.of(worker.gpus[0].name)
     return fit.fit(
         shape,
         card_bytes=card,
         tp=worker.tp,
-        mem_fraction=worker.number("--mem-fraction-static"),
+        mem_fraction=fraction,
         dtype=worker.flag("--dtype"),
-        kv_dtype=worker.flag("--kv-cache-dtype"),
+        kv_dtype=resolution.kv_dtype(shape, kind, worker.process.argv),
         quantization=worker.flag("--quantization"),
     )
 

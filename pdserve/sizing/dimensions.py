@@ -8,6 +8,7 @@ from pdserve.sizing.errors import UnreadableModelError
 from pdserve.sizing.quantization import Quantization
 from pdserve.sizing.shape import Shape
 
+_VIT_LARGE = (24, 1024)
 _NOT_GENERATIVE = re.compile(
     r"For(MaskedLM|PreTraining|QuestionAnswering|CTC|\w+Classification|RewardModel\w*)$"
     r"|(?i:bert|mpnet|electra|clip|vit)Model$"
@@ -39,7 +40,7 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         family=config.family or None,
         generates=not encodes,
         remote_code="AutoConfig" in whole.section("auto_map").keys,
-        multimodal="vision_config" in whole.keys or "thinker_config" in whole.keys,
+        multimodal=bool(_image_tower(whole)) or "thinker_config" in whole.keys,
         image_tower=_image_tower(whole),
         params=counted.total if counted else None,
         expert_params=counted.experts if counted else None,
@@ -77,10 +78,13 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
 
 def _image_tower(whole: Config) -> tuple[int, int] | None:
     """Where the keys have other names, SGLang takes it for a ViT-L."""
+    if whole.family in ("step3p7", "minimaxm3vl"):  # their config classes hide the sizes
+        return _VIT_LARGE
     if "vision_config" not in whole.keys:
         return None
     tower = whole.section("vision_config")
-    return tower.size("num_hidden_layers") or 24, tower.size("hidden_size") or 1024
+    depth = tower.size("num_hidden_layers", "vt_num_hidden_layers")
+    return depth or _VIT_LARGE[0], tower.size("hidden_size", "vt_hidden_size") or _VIT_LARGE[1]
 
 
 def _stored(

@@ -54,8 +54,9 @@ def _has_fp8_kv(keys: Config, apart: Config) -> bool:
         keys = apart
     scheme = keys.section("kv_cache_scheme")
     if not scheme.keys:
-        named = keys.get("kv_cache_scheme") or keys.get("kv_cache_quant_algo")
-        return str(named).upper() == "FP8"
+        # Only its reader of FP4 checkpoints takes a scheme that is a mere name.
+        named = "FP4" in str(keys.get("quant_algo")) and keys.get("kv_cache_scheme")
+        return str(named or keys.get("kv_cache_quant_algo")).upper() == "FP8"
     usable = keys.get("quant_method") != "compressed-tensors" or (
         scheme.get("strategy") == "tensor"
         and scheme.get("symmetric", True)

@@ -15,6 +15,12 @@ from pdserve.topology.model import Role
 VARIABLE = "SGLANG_DISAGG_STAGING_BUFFER"
 
 
+def suits(shape: Shape) -> bool:
+    """It gathers plain keys and values. MLA's latent needs none, as every rank has it whole."""
+    special = shape.mla or shape.sliding_window or shape.state_layers or shape.index_bytes_per_token
+    return len(shape.attention or ()) == 1 and not special
+
+
 def size(
     shape: Shape,
     *,

@@ -19,7 +19,7 @@ from pdserve.host import host_file
 from pdserve.host.inventory import Inventory
 from pdserve.planner import cards, measurements, slo, topology_file
 from pdserve.planner.choose import topology_for
-from pdserve.planner.demand import Asked
+from pdserve.planner.demand import Asked, kv_dtype
 from pdserve.planner.document import document
 from pdserve.planner.layouts import best_layouts
 from pdserve.planner.machine import imagined
@@ -90,7 +90,9 @@ def test_every_option_fits_and_its_file_loads(tmp_path_factory, name, host, cont
     json.dumps(document(found), allow_nan=False)
     assert found.options or found.misfits
     here = [option for option in found.options if option.gpus and option.hosts == 1]
-    rates = [option.estimate.goodput for option in here if option.estimate]
+    rates = [
+        each.estimate.goodput / (1.15 if each.is_staged else 1) for each in here if each.estimate
+    ]
     assert rates == sorted(rates, reverse=True)
     for option in found.options:
         ids = [card for each in option.workers for card in each.gpu_ids]
@@ -137,6 +139,54 @@ def test_transfer_takes_the_link_at_hand():
         for each in option.workers
     ]
     assert {each.path.name for each in workers if each.tp == 2} == {"NVLink"}
+
+
+def case(name):
+    return read_model(str(ROOT / "tests/planner/models" / name)).variants[0]
+
+
+def test_each_role_has_the_memory_that_sglang_gives_it():
+    (split,) = (each for each in plan("Llama-3.1-8B", "2xH100").options if each.transfer)
+    prefill, decode = (each.fit.usable_bytes for each in split.workers)
+    assert prefill / decode == pytest.approx(0.836 / 0.874)
+
+
+def test_a_checkpoint_that_declares_fp8_kv_gets_it_unless_told_otherwise():
+    auto = plan(case("modelopt-fp8"), "1xH100")
+    wide = plan(case("modelopt-fp8"), "1xH100", kv_dtype=kv_dtype("bf16"))
+    sizes = [document(each)["model"]["kv_bytes_per_token"] for each in (auto, wide)]
+    assert sizes == [32_768, 65_536]
+    assert auto.options[0].workers[0].fit.kv_tokens // 2 == wide.options[0].workers[0].fit.kv_tokens
+    assert "--kv-cache-dtype" not in topology_file.text(auto.options[0])
+    assert "--kv-cache-dtype: bfloat16" in topology_file.text(wide.options[0])
+    assert plan("Llama-3.1-8B", CPU, kv_dtype=kv_dtype("bf16")).demand.kv_dtype is None
+
+
+def test_equal_tp_comes_first_unless_unequal_pays_and_then_the_cost_is_stated():
+    found = plan(case("unequal-tp-first"), "8xH200")
+    assert found.options[0].layout == Layout(prefill=(2, 2), decode=(2, 2))
+    assert not found.notes
+    pays = plan("Qwen3-32B", "8xH100", **TIGHT)
+    assert pays.options[0].is_staged
+    assert "4.0 GiB of each decode card" in pays.notes[0]
+    assert "staging buffers" in topology_file.text(pays.options[0]).replace("\n# ", " ")
+
+
+def test_staging_costs_memory_and_time_and_mla_needs_none():
+    options = {each.layout: each for each in plan("Llama-3.1-8B", "4xH100").options}
+    equal, unequal = options[Layout((1, 2), (1, 2))], options[Layout((2, 1), (1, 2))]
+    lost = equal.workers[1].fit.kv_bytes_per_card - unequal.workers[1].fit.kv_bytes_per_card
+    assert lost == pytest.approx(4 << 30, rel=0.02)
+    assert unequal.transfer.ms > 2.1 * equal.transfer.ms  # half the lanes, and two copies
+    latent = plan(shape_of("DeepSeek-V3", num_hidden_layers=4), "4xH100").options
+    assert Layout((2, 1), (1, 2)) in [each.layout for each in latent]
+    assert not any(each.is_staged for each in latent)
+
+
+def test_no_split_is_offered_whose_staging_buffer_does_not_fit():
+    layouts = [each.layout for each in plan("Qwen3-32B", "4xH100").options]
+    assert Layout((2, 1), (2, 1)) in layouts
+    assert Layout((2, 1), (1, 2)) not in layouts  # a prefill of tp 1 would stage 8 GiB
 
 
 def test_an_objective_that_nothing_meets_is_said():

@@ -15,6 +15,7 @@ H100 = 81559 << 20
     [
         ("decode", "", 0.874),
         ("prefill", "", 0.836),
+        ("prefill", "--chunked-prefill-size 16384", 0.684),
         ("prefill", "--mem-fraction-static=0.5", 0.5),
     ],
 )
@@ -24,6 +25,33 @@ def test_the_fraction_follows_role_and_chunk(role, args, expected):
         shape, role=Role(role), card_bytes=H100, tp=1, args=args.split()
     )
     assert found == expected
+
+
+FLOAT8 = {"type": "float", "num_bits": 8}
+COMPRESSED = {"quant_method": "compressed-tensors"}
+
+
+@pytest.mark.parametrize(
+    ("section", "expected"),
+    [
+        ({"quant_method": "fp8"}, "auto"),
+        ({"quant_algo": "FP8", "kv_cache_scheme": FLOAT8}, "fp8_e4m3"),
+        ({"quant_algo": "FP8", "kv_cache_scheme": "FP8"}, "auto"),
+        ({"quant_algo": "NVFP4", "kv_cache_scheme": "FP8"}, "fp8_e4m3"),
+        (COMPRESSED | {"kv_cache_scheme": FLOAT8 | {"strategy": "tensor"}}, "fp8_e4m3"),
+        (COMPRESSED | {"kv_cache_scheme": FLOAT8 | {"strategy": "attn_head"}}, "auto"),
+    ],
+)
+def test_a_checkpoint_may_declare_its_kv_dtype(section, expected):
+    shape = shape_of("Llama-3.1-8B", quantization_config=section)
+    assert resolution.kv_dtype(shape, (9, 0)) == expected
+    assert resolution.kv_dtype(shape, (9, 0), ["--kv-cache-dtype", "bf16"]) == "bf16"
+
+
+def test_sparse_attention_takes_fp8_from_blackwell_on():
+    shape = shape_of("DeepSeek-V3", index_topk=2048, index_head_dim=128)
+    found = [resolution.kv_dtype(shape, card) for card in ((9, 0), (10, 0), None)]
+    assert found == ["bfloat16", "fp8_e4m3", "bfloat16"]
 
 
 def test_capability():

@@ -1,0 +1,48 @@
+"""Preflight sizes a worker by what SGLang resolves for it."""
+
+import pytest
+from doctoring import host, launch, model
+from support import ROOT
+
+from pdserve.preflight import Subject, check
+
+MODELS = ROOT / "tests/planner/models"
+
+
+def found(folder, code, inventory=None, **keys):
+    subject = Subject(inventory=inventory or host(), local=False, models=(launch(folder, **keys),))
+    return [each for each in check(subject) if each.code == code]
+
+
+@pytest.mark.parametrize(
+    ("gib", "args", "too_large"),
+    [
+        (60, "", []),
+        (60, "--chunked-prefill-size 16384", ["prefill-0"]),
+        (67, "", ["prefill-0"]),
+        (70, "", ["prefill-0", "decode-0"]),
+    ],
+)
+def test_room_follows_role_and_chunk(tmp_path, gib, args, too_large):
+    findings = found(tmp_path, "weights-do-not-fit", model=model(tmp_path, gib), args=args)
+    said = " ".join(each.evidence for each in findings)
+    assert [id_ for id_ in ("prefill-0", "decode-0") if id_ in said] == too_large
+
+
+@pytest.mark.parametrize(("dtype", "small"), [("auto", False), ("bf16", True)])
+def test_a_declared_fp8_cache_holds_twice_the_tokens(tmp_path, dtype, small):
+    args = f"--mem-fraction-static 0.043 --kv-cache-dtype {dtype}"
+    findings = found(tmp_path, "kv-pool-small", model=str(MODELS / "modelopt-fp8"), args=args)
+    assert bool(findings) is small
+
+
+def test_a_fraction_that_leaves_no_room_to_stage_gets_one_that_does(tmp_path):
+    def cramped(fraction, staging="1"):
+        decode = {"tp": 2, "args": f"--mem-fraction-static {fraction}"}
+        env = {"SGLANG_DISAGG_STAGING_BUFFER": staging}
+        findings = found(tmp_path, "staging-does-not-fit", decode=decode, env=env)
+        return [each for each in findings if "decode-0" in each.evidence]
+
+    (warning,) = cramped(0.93)
+    assert not cramped(warning.fix.split()[3])
+    assert not cramped(0.93, staging="0")
