@@ -9,13 +9,16 @@ ENGINE := --extra sglang --extra nixl --extra $(MOONCAKE)
 LINT := $(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: run install install-core install-tests lint test test-fast test-real test-rest
+.PHONY: run system-packages install install-core install-tests lint test test-fast test-gpu test-real test-rest
 
 run: install
 	exec $(BIN)/pdserve up topologies/quickstart.yaml
 
-install: $(UV)
+# First, since making .tools may need one of these packages.
+system-packages:
 	@sh launch/system-libraries.sh
+
+install: system-packages $(UV)
 	$(SYNC) $(ENGINE)
 	@$(BIN)/python -m compileall -q pdserve
 
@@ -25,8 +28,7 @@ install-core: $(UV)
 	@$(BIN)/python -m compileall -q pdserve
 
 # What the tests need beyond that: the other extras, an S3 server, a browser and some checkers.
-install-tests: $(UV)
-	@sh launch/system-libraries.sh
+install-tests: system-packages $(UV)
 	sh launch/test-tools.sh & $(SYNC) $(ENGINE) --extra ray --extra s3 && wait $$!
 	@$(BIN)/python -m compileall -q pdserve
 
@@ -39,6 +41,11 @@ test-fast: install-core
 # Real SGLang runs one deployment at a time, mostly on one core. All else runs beside it.
 test: install-tests
 	$(MAKE) --jobs 2 --keep-going --output-sync test-real test-rest
+
+# The checks that need a real card. They take the torch that is installed, or else fetch one.
+test-gpu: install-core
+	$(BIN)/python -c 'import torch' 2>/dev/null || ! nvidia-smi -L >/dev/null 2>&1 || $(UV) pip install --python $(BIN)/python torch==2.14.1
+	$(PYTEST) -rsP tests/gpu
 
 test-real:
 	$(PYTEST) -m real

@@ -18,6 +18,12 @@ RUN python3 -m pip install --no-cache-dir /opt/pdserve \
     && pdserve --version
 
 ENV PDSERVE_HOME=/var/lib/pdserve
+# Compiled kernels go on the volume too. SGLang puts FlashInfer's, Triton's and DeepGEMM's under the
+# first folder. Its own and PyTorch's do not follow that.
+ENV SGLANG_CACHE_DIR=/var/lib/pdserve/.kernels \
+    SGLANG_JIT_CACHE_DIR=/var/lib/pdserve/.kernels/jit \
+    TORCH_EXTENSIONS_DIR=/var/lib/pdserve/.kernels/torch
+VOLUME /var/lib/pdserve
 WORKDIR /etc/pdserve
 
 # `ready` means proved. The start period has to cover the download and the loading of the model.

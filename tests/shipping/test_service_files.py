@@ -178,7 +178,10 @@ def test_the_slurm_script_serves_and_the_images_health_check_sees_it(cli, monkey
 def test_the_image_has_the_tested_engine_and_all_that_the_wheel_is_built_from():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (tag,) = re.findall(r"^ARG SGLANG_IMAGE=lmsysorg/sglang:v(.+)", DOCKERFILE, re.M)
-    assert project["optional-dependencies"]["sglang"] == [f"sglang=={tag}"]
+    assert f"sglang=={tag}" in project["optional-dependencies"]["sglang"]
+    (volume,) = re.findall(r"^VOLUME (.+)", DOCKERFILE, re.M)
+    for name in ("SGLANG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+        assert f" {name}={volume}/." in DOCKERFILE
     copied = set(" ".join(re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.M)).split())
     assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M))
     assert copied == {"pdserve", "pyproject.toml", project["readme"], "LICENSE"}
