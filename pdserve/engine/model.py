@@ -86,7 +86,7 @@ def drafts(topology: SingleNodeTopology) -> list[SingleNodeTopology]:
         # Its short name would also pass for an abbreviation of the revision's flag.
         args = [re.sub(f"^{_DRAFT}(?==|$)", f"{_DRAFT}-path", word) for word in given]
         path, revision = (reserved.value_of(args, f"{_DRAFT}-{x}") for x in ("path", "revision"))
-        if path and not reserved.value_of(args, "--download-dir"):  # which is not the hub's cache
+        if path:
             found[path, revision] = replace(topology, model_path=path, revision=revision)
     return [each for each in found.values() if local_folder(each) is None]
 

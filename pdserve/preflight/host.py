@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from pdserve.diagnosis.catalogue import finding
+from pdserve.engine import toolkit
 from pdserve.findings import Finding, Severity
 from pdserve.preflight import cards, installation, transport, variables
 from pdserve.preflight.subject import Subject
@@ -34,7 +35,9 @@ def _risks(subject: Subject) -> Iterator[Finding]:
             yield from transport.gpudirect(inventory, required=False)
     if subject.local:
         yield from installation.engine(on_cpu=False)
-        yield from installation.driver(inventory)
+        yield from installation.open_files()
+        found = toolkit.environment(os.environ) if inventory.gpus else {}
+        yield from installation.cuda(inventory, {**os.environ, **found}, {})
         yield from variables.for_mooncake(inventory, os.environ)
         yield from variables.for_nixl(inventory, os.environ, on_cuda=bool(inventory.gpus))
         if inventory.gpus:

@@ -1,19 +1,23 @@
 """Whether this machine's engine and backend can run the workers."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pdserve.diagnosis.catalogue import finding
 from pdserve.engine import inspection, install
 from pdserve.findings import Finding, Severity
+from pdserve.host import limits
 from pdserve.host.extras import install_command
 from pdserve.host.inventory import Inventory
+from pdserve.preflight import toolchain
 from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role
 from pdserve.topology.model import Role
 
 # With these, a worker's Python may find other packages than ours does.
 _OTHER_PACKAGES = ("PYTHONPATH", "PYTHONHOME")
+_FEW_FILES = 8192
 
 
 def check(subject: Subject, launch: Launch, team: list[Worker]) -> Iterator[Finding]:
@@ -25,8 +29,11 @@ def check(subject: Subject, launch: Launch, team: list[Worker]) -> Iterator[Find
         yield from engine(on_cpu=on_cpu)
     if install.engine_version() is None:
         return
+    yield from open_files()
     if not on_cpu:
-        yield from driver(subject.inventory)
+        # Roles nearly always share an environment, and each look at one takes seconds.
+        for worker in {repr(topology.env_for(w.role)): w for w in team}.values():
+            yield from cuda(subject.inventory, worker.env, topology.env_for(worker.role))
     for worker in one_of_each_role(team):
         try:
             if worker.role is not Role.DIRECT:
@@ -70,11 +77,36 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def driver(inventory: Inventory) -> Iterator[Finding]:
-    offered = _release(inventory.cuda or "")
-    if offered and (needed := install.torch_cuda()) and offered[0] < needed:
-        evidence = f"the driver supports CUDA {inventory.cuda}, and PyTorch needs {needed}"
-        yield finding("driver", evidence, severity=Severity.WARNING)
+def open_files() -> Iterator[Finding]:
+    if (most := limits.most_open_files()) < _FEW_FILES:
+        evidence = f"the hard limit is {most:,} files: about {most // 3:,} requests at a time"
+        yield finding("open-files", evidence, severity=Severity.WARNING)
+
+
+def cuda(
+    inventory: Inventory, env: Mapping[str, str], chosen: Mapping[str, str]
+) -> Iterator[Finding]:
+    """The driver and the compilers, as a worker with `env` finds them."""
+    yield from driver(inventory, env)
+    if inventory.gpus and install.torch_cuda():
+        yield from toolchain.check(env, chosen)
+
+
+def driver(inventory: Inventory, env: Mapping[str, str] = os.environ) -> Iterator[Finding]:
+    offered, needed = _release(inventory.cuda or ""), install.torch_cuda()
+    if not offered or not needed or offered[0] >= needed:
+        return
+    evidence = f"the driver supports CUDA {inventory.cuda}, and PyTorch needs {needed}"
+    try:  # a forward-compatibility package puts a newer library over an old kernel module
+        if (inspection.driver_cuda(env) or 0) >= needed:
+            return
+    except inspection.InspectionError as error:
+        evidence += f"; its library did not start: {error}"
+    fix = (
+        f"Update the driver to one for CUDA {needed}, and reboot. On a data-centre card, you may "
+        f"instead install cuda-compat-{needed}-0 and put its `compat` folder on LD_LIBRARY_PATH."
+    )
+    yield finding("driver", evidence, fix=fix)
 
 
 def _backend(launch: Launch, worker: Worker) -> Iterator[Finding]:

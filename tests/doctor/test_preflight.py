@@ -12,8 +12,9 @@ from doctoring import CONFIG, host, launch, model, verdicts, with_gpus
 
 from pdserve.engine import inspection, install
 from pdserve.errors import TopologyError
+from pdserve.host import limits
 from pdserve.host.inventory import Inventory, RdmaDevice, RdmaPort
-from pdserve.preflight import Subject, check
+from pdserve.preflight import Subject, check, toolchain
 
 E, W, INFO = "error", "warning", "info"
 MOONCAKE = {"transfer": {"backend": "mooncake"}}
@@ -24,6 +25,7 @@ TABLE = [
     {"names": ["--page-size"], "nargs": None, "type": "int", "choices": []},
     {"names": ["--disable-radix-cache"], "nargs": 0, "type": "str", "choices": []},
     {"names": ["--disable-cuda-graph"], "nargs": 0, "type": "str", "choices": []},
+    {"names": ["--show-time-cost"], "nargs": "?", "type": "str", "choices": [], "removed": "drop"},
 ]
 # A header with no tensors and one key, the architecture.
 GGUF = struct.pack(
@@ -163,6 +165,9 @@ def here(tmp_path, monkeypatch):
     """Checks a topology on this machine, with a sound installation that a test may spoil."""
     monkeypatch.setattr(install, "engine_version", lambda: install.TESTED_VERSION)
     monkeypatch.setattr(install, "torch_cuda", lambda: 13)
+    monkeypatch.setattr(toolchain, "check", lambda *_: ())
+    monkeypatch.setattr(limits, "most_open_files", lambda: 65536)
+    monkeypatch.setattr(inspection, "driver_cuda", lambda _: None)
     monkeypatch.setattr(inspection, "import_error", lambda *_: None)
     monkeypatch.setattr(inspection, "flag_table", lambda _: TABLE)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -193,7 +198,21 @@ def test_the_version_of_the_engine(here, monkeypatch, version, expected):
 
 def test_an_old_driver_and_an_inherited_variable(here, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    assert verdicts(here(host(cuda="12.4"))) == {"driver": W, "expandable-segments": W}
+    assert verdicts(here(host(cuda="12.4"))) == {"driver": E, "expandable-segments": W}
+
+
+def test_few_open_files(here, monkeypatch):
+    monkeypatch.setattr(limits, "most_open_files", lambda: 1024)
+    assert verdicts(here()) == {"open-files": W}
+
+
+def test_the_compiler_is_judged_with_each_roles_environment_on_cuda_only(here, monkeypatch):
+    seen = []
+    monkeypatch.setattr(toolchain, "check", lambda env, _: seen.append(env.get("CXX")) or ())
+    monkeypatch.delenv("CXX", raising=False)
+    here(device="cpu")
+    here(decode={"env": {"CXX": "g++-13"}})
+    assert seen == [None, "g++-13"]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +238,8 @@ def test_a_backend_that_does_not_load(here, monkeypatch, error, code, fix):
         ("--page_size=4", ["mean --page-size?"]),
         ("--page-size big", ["invalid int value"]),
         ("--page-size", ["expected one argument"]),
+        ("--show-time-cost", ["removed --show-time-cost"]),
+        ("--show-time", ["Fix: drop"]),
         ("--disable", ["ambiguous"]),
         ("--disable-radix-cache true", ["takes no value"]),
     ],

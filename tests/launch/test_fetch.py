@@ -12,6 +12,8 @@ import pytest
 from support import write_topology
 
 import pdserve
+from pdserve.child.fetch import second_copy
+from pdserve.engine import model
 from pdserve.supervisor.fetching import fetch
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError
@@ -22,6 +24,7 @@ FILES = {
     "config.json": b"{}",
     "model.safetensors": bytes(60 * MB),
     "pytorch_model.bin": b"twice",
+    "consolidated.safetensors": b"again",
     "onnx/model.onnx": b"thrice",
 }
 
@@ -103,3 +106,40 @@ def test_a_download_that_stops_is_given_up(hub, download):
 def test_an_unknown_model_is_explained(download):
     with pytest.raises(TroubleError, match="cannot fetch org/nope: no such folder or hub model"):
         download("org/nope")
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "left"),
+    [
+        ("Mistral-7B", "params.json consolidated.safetensors model-1-of-3.safetensors", "consol"),
+        ("Mistral-Small-4", "params.json consolidated-1.safetensors model.safetensors", "model"),
+        ("Mistral-Small-4", "consolidated.safetensors model.safetensors", "consol"),
+        ("Pixtral", "params.json consolidated.safetensors model.safetensors.index.json", ""),
+        ("Qwen3", "model.safetensors", ""),
+    ],
+)
+def test_of_two_formats_the_one_that_sglang_reads_is_fetched(name, files, left):
+    patterns = second_copy(f"org/{name}", files.split())
+    assert [pattern[: len(left)] for pattern in patterns] == ([left] if left else [])
+
+
+def test_both_are_fetched_for_a_user_who_chooses(tmp_path):
+    topology = pdserve.load_topology(write_topology(tmp_path, args="--load-format mistral"))
+    assert model.fetch_process(topology).argv[-1] == "--every-format"
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ("--speculative-draft-model org/d", [("org/d", None)]),
+        (
+            "--speculative-draft-model=org/d --speculative-draft-model-revision v2",
+            [("org/d", "v2")],
+        ),
+        ("--speculative-draft-model-path /a/folder", []),
+    ],
+)
+def test_a_draft_model_on_the_hub_is_one_more_to_fetch(tmp_path, args, expected):
+    path = write_topology(tmp_path, engine="sglang", revision="v1", args=args)
+    drafts = model.drafts(pdserve.load_topology(path))
+    assert [(each.model_path, each.revision) for each in drafts] == expected

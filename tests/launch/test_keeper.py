@@ -1,5 +1,6 @@
 import asyncio
 import os
+import resource
 import signal
 import sys
 
@@ -132,3 +133,14 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     with pytest.raises(OSError, match="No space"):
         write_atomically(tmp_path / "state", "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_supervisor_and_its_children_get_all_the_open_files_allowed(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+    try:
+        code = "import os; print(len([os.dup(0) for _ in range(3000)]))"
+        assert run(python(code), tmp_path / "log").tail == "3000\n"
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(before[1], 1 << 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
