@@ -166,7 +166,7 @@ def kv_dtype_of(row):
 
 def predict(data, row, constants=FITTED, waves=WAVES, costs=None, cached=0):
     shape = shape_of(data, row.model, row.precision)
-    kv_dtype = kv_dtype_of(row)
+    kv_dtype = kv_dtype_of(row) or resolution.kv_dtype(shape, row.card.capability)
     costs = costs or Roofline(
         shape=shape,
         speeds=row.card.speeds,

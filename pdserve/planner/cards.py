@@ -19,7 +19,6 @@ class Speeds:
     fp4: float | None = None
     nvlink: float | None = None
     pcie: float = 64
-    loads_fp8: bool = True  # and FP4: SGLang's kernels for them begin with Ampere
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ CARDS = (
     _card("L40", 46068, Speeds(864, 181, 362, pcie=32)),
     _card("L20", 46068, Speeds(864, 119, 239, pcie=32)),
     _card("L4", 23034, Speeds(300, 121, 242, pcie=32), "l4"),
-    _card("T4", 15360, Speeds(320, 65, pcie=16, loads_fp8=False)),
+    _card("T4", 15360, Speeds(320, 65, pcie=16)),
     _card("RTX-PRO-6000", 97887, Speeds(1792, 468, 936, 1871), "rtx_pro_6000_server"),
     _card("RTX-6000-Ada", 49140, Speeds(960, 364, 728, pcie=32)),
     _card("RTX-A6000", 49140, Speeds(768, 155, None, None, 56, 32)),

@@ -11,6 +11,7 @@ from pdserve.planner.options import Misfit
 from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
+from pdserve.sizing.support import card_problem
 from pdserve.topology.model import Role
 
 TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -63,10 +64,7 @@ def runs(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DI
 
 
 def _problem(shape: Shape, pool: Pool, tp: int, demand: Demand) -> str | None:
-    stored, speeds = shape.quantization or demand.quantization or "", pool.card.speeds
-    if speeds and not speeds.loads_fp8 and "fp" in stored and not shape.gguf_files:
-        return f"SGLang has no {stored} kernels for this card"
-    return tp_problem(shape, tp)
+    return card_problem(shape, pool.card.capability, demand.quantization) or tp_problem(shape, tp)
 
 
 def tp_sizes(pool: Pool) -> list[int]:
@@ -112,7 +110,7 @@ def _remedies(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Iterator[str
         yield "--quantization fp8"
     elif not by_cache and helps(kv_dtype="fp8", quantization="fp8"):
         yield "--quantization fp8 --kv-dtype fp8"
-    elif not by_cache and not shape.quantization and helps(quantization="nvfp4"):
+    elif not by_cache and not shape.quantization and helps(quantization="modelopt_fp4"):
         yield "a 4-bit checkpoint"
     larger = (size for size in TP_SIZES if size > tp and runs(shape, pool, size, demand))
     if not pool.sliced and (cards := next(larger, None)):

@@ -10,7 +10,7 @@ from pdserve.findings import Finding, Severity
 from pdserve.preflight import memory
 from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role, size
-from pdserve.sizing import cache, errors, fit, source
+from pdserve.sizing import cache, capability, errors, fit, source, support
 from pdserve.sizing.shape import Shape
 from pdserve.topology import reserved
 
@@ -43,6 +43,7 @@ def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterato
         for worker in one_of_each_role(team):
             yield from _division(shape, worker)
             yield from _context(shape, worker)
+        yield from _format(shape, team)
         loads += ((worker, shape) for worker in team)
     yield from memory.check(subject.inventory, loads)
     if subject.local:
@@ -98,6 +99,20 @@ def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
             severity=None if certain else Severity.WARNING,
             fix=f"Set `tp` to one of {', '.join(good)}{auto}." if good else None,
         )
+
+
+def _format(shape: Shape, team: list[Worker]) -> Iterator[Finding]:
+    for worker, gpu in ((each, gpu) for each in team for gpu in each.gpus):
+        asked = worker.flag("--quantization")
+        why = support.card_problem(shape, capability.of(gpu.name), asked)
+        if shape.quantization == "mlx":
+            why = support.support(shape).reason
+        if why:
+            # The flag can have SGLang read a quantised checkpoint by another method.
+            severity = Severity.WARNING if asked and shape.quantization else None
+            evidence = f"{shape.source} on GPU {gpu.id} ({gpu.name}): {why}"
+            yield finding("quantization-unsupported", evidence, severity=severity)
+            return
 
 
 def _context(shape: Shape, worker: Worker) -> Iterator[Finding]:

@@ -51,6 +51,7 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         expert_bytes=in_experts,
         dtype=dtype,
         quantization=quantization.name if quantization else None,
+        min_capability=quantization.min_capability if quantization else None,
         weight_block=quantization.block if quantization else None,
         layers=layers.count(config) or None,
         hidden=config.size("hidden") or None,
@@ -92,12 +93,14 @@ def _stored(
 ) -> tuple[int | None, int | None]:
     """Bytes in all, and in routed experts."""
     plain = 4 if dtype == "float32" else 2
-    each = quantization.bytes_per_weight if quantization else plain
-    if each is None:
-        return None, None
-    experts_only = quantization and quantization.experts_only and counted.experts
-    packed = counted.experts if experts_only else counted.total - counted.outside_layers
-    return int(packed * each + (counted.total - packed) * plain), int(counted.experts * each)
+    total, in_experts = float(counted.others * plain), 0.0
+    for name, size in counted.matrices.items():
+        each = quantization.bytes_in(name, plain) if quantization else plain
+        if each is None:
+            return None, None
+        total += size * each
+        in_experts += size * each * parameters.is_routed(name)
+    return int(total), int(in_experts)
 
 
 def _context(config: Config) -> int | None:

@@ -1,5 +1,6 @@
 """Counts parameters from a config alone, for when there are no headers to count them in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pdserve.sizing import layers
@@ -19,14 +20,30 @@ _PLAIN = """apertus arcee bloom falcon gpt2 gptbigcode gptj gptneox mpt nemotron
 _MATRICES = dict.fromkeys(_GATED.split(), 3) | dict.fromkeys(_PLAIN.split(), 2)
 _TIED_BY_DEFAULT = """bloom cohere cohere2 ernie45 ernie45moe falcon gemma gemma2 gemma3 gemma4 gpt2
     gptbigcode minicpm minicpm3 mpt opt refinedweb refinedwebmodel smollm3 starcoder2"""
+_EXPERTS = {
+    **dict.fromkeys(("mixtral", "minimaxm2", "phimoe"), "block_sparse_moe.experts.0.w1"),
+    "gemma4": "experts.0.up_proj",
+}
+_MLPS = {"llama4": "feed_forward", "nemotronh": "mixer"}
 _LEARNED_POSITIONS = ("gpt2", "gptbigcode", "opt")
 
 
 @dataclass(frozen=True)
 class Parameters:
-    total: int
-    experts: int  # routed ones
-    outside_layers: int  # embeddings and towers, which quantisation leaves alone
+    matrices: Mapping[str, int]  # by a checkpoint's names. A layer's first expert stands for all.
+    others: int  # embeddings, towers and routers, which quantisation leaves alone
+
+    @property
+    def total(self) -> int:
+        return sum(self.matrices.values()) + self.others
+
+    @property
+    def experts(self) -> int:
+        return sum(size for name, size in self.matrices.items() if is_routed(name))
+
+
+def is_routed(matrix: str) -> bool:
+    return ".experts." in matrix
 
 
 def is_tied(config: Config) -> bool:
@@ -110,45 +127,75 @@ def count(whole: Config) -> Parameters | None:
         return None
     one_part_a_layer = config.family == "nemotronh"
     latent = config.size("moe_latent_size")
-    blocks = routed = 0
+    block = _MLPS.get(config.family, "mlp")
+    routed = _EXPERTS.get(config.family, f"{block}.experts.0.up_proj")
+    shared = f"{block}.shared_expert{'' if config.family.startswith(('qwen', 'llama')) else 's'}"
+    projections = ("gate_proj", "up_proj", "down_proj")[-matrices:]
+    found = {} if is_tied(config) else {"lm_head": embedding(config)}
+    others = embedding(config) + towers(whole)
     for layer, kind in enumerate(kinds):
+        parts: dict[str, int] = {}
         if kind in ("full", "window", "both"):
-            blocks += _attention(config, kind)
+            parts |= _within("mixer" if one_part_a_layer else "self_attn", _attention(config, kind))
         if kind in ("state", "both"):
-            blocks += _state(config)
+            parts |= _within("mixer" if one_part_a_layer else "linear_attn", _state(config))
         if kind == "moe" or (not one_part_a_layer and has_experts(config, layer)):
-            routed += number * matrices * (latent or hidden) * config.size("expert_width")
-            blocks += hidden * (number + matrices * shared_width(config) + 2 * latent)
+            parts[routed] = number * matrices * (latent or hidden) * config.size("expert_width")
+            parts |= _within(
+                block if config.family == "gemma4" else shared,
+                dict.fromkeys(projections, hidden * shared_width(config)),
+            )
+            parts |= {f"{block}.fc{side}_latent_proj": hidden * latent for side in (1, 2) if latent}
+            others += hidden * number
         elif kind == "mlp" or not one_part_a_layer:
             dense = shared_width(config) if config.family == "granitemoehybrid" else mlp
-            blocks += matrices * hidden * dense
-    outside = embedding(config) * (1 if is_tied(config) else 2) + towers(whole)
+            parts |= _within(block, dict.fromkeys(projections, hidden * dense))
+        found |= _within(f"layers.{layer}", parts)
     if config.family in _LEARNED_POSITIONS:
-        outside += config.size("context") * hidden
-    return Parameters(blocks + routed + outside, routed, outside)
+        others += config.size("context") * hidden
+    return Parameters(found, others)
 
 
-def _attention(config: Config, kind: layers.Kind) -> int:
+def _within(module: str, matrices: Mapping[str, int]) -> dict[str, int]:
+    return {f"{module}.{name}": size for name, size in matrices.items() if size}
+
+
+def _attention(config: Config, kind: layers.Kind) -> dict[str, int]:
     hidden, heads, group = config.size("hidden"), config.size("heads"), layers.group(config, kind)
     if layers.is_mla(config):
         plain, rope = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
         value, rank = config.size("v_head_dim") or hidden // heads, config.size("q_lora_rank")
-        query = (rank or hidden) * heads * (plain + rope) + hidden * rank
-        expand = config.size("kv_lora_rank") * heads * (plain + value)
         indexer = config.size("index_head_dim") * (rank * config.size("index_n_heads") + hidden)
-        return query + hidden * group.width + expand + heads * value * hidden + indexer
+        return {
+            "q_a_proj": hidden * rank,
+            "q_b_proj" if rank else "q_proj": (rank or hidden) * heads * (plain + rope),
+            "kv_a_proj_with_mqa": hidden * group.width,
+            "kv_b_proj": config.size("kv_lora_rank") * heads * (plain + value),
+            "o_proj": heads * value * hidden,
+            "indexer.wq_b": indexer,
+        }
     gated = config.get(
         "attn_output_gate", config.family.startswith(("qwen3next", "qwen35", "afmoe"))
     )
-    gate = group.score_width // 2 if gated else 0
-    return hidden * (group.score_width + gate + group.kv_heads * group.width)
+    output, cached = group.score_width // 2, group.kv_heads * group.width
+    return {
+        "q_proj": hidden * (group.score_width - (0 if gated else output)),
+        "k_proj": hidden * (cached - cached // 2),
+        "v_proj": hidden * (cached // 2),
+        "o_proj": hidden * output,
+    }
 
 
-def _state(config: Config) -> int:
+def _state(config: Config) -> dict[str, int]:
     hidden = config.size("hidden")
     if heads := config.size("linear_num_value_heads"):
         keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
-        return hidden * (2 * keys + 3 * heads * config.size("linear_value_head_dim") + 2 * heads)
+        width = heads * config.size("linear_value_head_dim")
+        return {"in_proj": hidden * 2 * (keys + width + heads), "out_proj": hidden * width}
     width = layers.mamba_width(config)
     groups = config.size("n_groups", "mamba_n_groups") * layers.mamba_depth(config)
-    return hidden * (3 * width + 2 * groups) + 2 * width * config.size("mamba_dt_rank")
+    return {
+        "in_proj": hidden * 2 * (width + groups),
+        "dt_proj": 2 * width * config.size("mamba_dt_rank"),
+        "out_proj": hidden * width,
+    }

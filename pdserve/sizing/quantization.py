@@ -1,8 +1,12 @@
 """How a checkpoint's weights are stored, as its config says."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from pdserve.sizing import modules
+from pdserve.sizing.capability import Capability
 from pdserve.sizing.config import Config, printable
+from pdserve.sizing.parameters import experts, is_routed
 
 # Bytes for one weight, with its share of the scales.
 BYTES = {
@@ -16,6 +20,16 @@ _NAMES = {
     **dict.fromkeys(("w8a8_int8", "blockwise_int8"), "int8"),
     **dict.fromkeys(("modelopt_fp4", "w4a16_nvfp4"), "nvfp4"),
 }
+# By SGLang's name for a method, as its `get_min_capability` has it.
+MIN_CAPABILITY = {
+    **dict.fromkeys(("awq", "w8a8_int8"), (7, 5)),
+    **dict.fromkeys(("fp8", "mxfp4", "blockwise_int8", "compressed-tensors"), (8, 0)),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), (8, 0)),
+    **dict.fromkeys(("modelopt_fp8", "w8a8_fp8"), (8, 9)),
+    "w4afp8": (9, 0),
+    "mxfp8": (10, 0),
+}
+_LEFT_OUT = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,20 @@ class Quantization:
     experts_only: bool = False
     block: int | None = None
     fp8_kv: bool = False
+    min_capability: Capability | None = None
+    leaves_out: Callable[[str], bool] | None = None
+    format_of: Callable[[str], str | None] | None = None  # where modules differ
+
+    def bytes_in(self, matrix: str, plain: int) -> float | None:
+        """For one weight of a matrix that `parameters` names."""
+        if self.leaves_out and self.leaves_out(matrix):
+            return plain
+        if self.format_of:
+            name = self.format_of(matrix)
+            return BYTES.get(name) if name else plain
+        if matrix == "lm_head" or (self.experts_only and not is_routed(matrix)):
+            return plain
+        return self.bytes_per_weight
 
 
 def canonical(name: str) -> str:
@@ -41,7 +69,35 @@ def read(config: Config, sidecar: Config) -> Quantization | None:
     algorithm = apart.get("quant_algo") or keys.get("quant_algo")
     if not (keys.keys or algorithm):
         return None
-    return replace(_weights(config, keys, algorithm), fp8_kv=_has_fp8_kv(keys, apart))
+    found = replace(_weights(config, keys, algorithm), fp8_kv=_has_fp8_kv(keys, apart))
+    listed = keys.section("quantized_layers").keys or apart.section("quantized_layers").keys
+    formats = {
+        name: canonical(str(entry.get("quant_algo")))
+        for name, entry in listed.items()
+        if isinstance(entry, dict)
+    }
+    method = _method(keys, str(algorithm or ""), has_nvfp4="nvfp4" in formats.values())
+    found = replace(found, min_capability=MIN_CAPABILITY.get(method))
+    lists = (source.get(key) for source in (keys, apart) for key in _LEFT_OUT)
+    left_out = next((each for each in lists if isinstance(each, list)), [])
+    if not (leaves_out := modules.matcher(left_out, parents=method != "compressed-tensors")):
+        return replace(found, bytes_per_weight=None)
+    mixed = method == "modelopt_mixed"
+    return replace(
+        found, leaves_out=leaves_out, format_of=modules.lookup(formats) if mixed else None
+    )
+
+
+def _method(keys: Config, algorithm: str, *, has_nvfp4: bool) -> str:
+    """SGLang's name for it."""
+    method = str(keys.get("quant_method", "modelopt")).lower()
+    if method != "modelopt":
+        return method
+    if algorithm == "MIXED_PRECISION":
+        return "modelopt_mixed" if has_nvfp4 else "w4afp8"
+    if "FP4" in algorithm:
+        return "modelopt_fp4"
+    return {"FP8": "modelopt_fp8", "MXFP8": "mxfp8"}.get(algorithm, method)
 
 
 def _has_fp8_kv(keys: Config, apart: Config) -> bool:
@@ -66,7 +122,9 @@ def _has_fp8_kv(keys: Config, apart: Config) -> bool:
 
 
 def _weights(config: Config, keys: Config, algorithm: object) -> Quantization:
-    name = canonical(printable(algorithm or keys.get("quant_method")) or "bitsandbytes")
+    # Two formats name no method: MLX, and bitsandbytes in its early days.
+    unnamed = "mlx" if keys.get("bits") and keys.get("group_size") else "bitsandbytes"
+    name = canonical(printable(algorithm or keys.get("quant_method")) or unnamed)
     if name == "compressed-tensors":
         return _compressed(keys)
     if config.get("expert_dtype") == "fp4":
@@ -74,7 +132,8 @@ def _weights(config: Config, keys: Config, algorithm: object) -> Quantization:
     if name in BYTES:
         block = next(iter(keys.each("weight_block_size") or ()), 0)
         size = keys.checked("weight_block_size", block) or None
-        return Quantization(name, 4 if "4" in name else 8, BYTES[name], name == "mxfp4", size)
+        experts_only = name == "mxfp4" and bool(experts(config))
+        return Quantization(name, 4 if "4" in name else 8, BYTES[name], experts_only, size)
     if name == "bitsandbytes":
         bits = 4 if keys.get("load_in_4bit") else 8
         return Quantization(name, bits, bits / 8 + 1 / 64)

@@ -45,6 +45,7 @@ class Shape:
     download_bytes: int | None = None  # not yet cached
     dtype: str | None = None
     quantization: str | None = None  # None: not quantised
+    min_capability: tuple[int, int] | None = None  # below which SGLang refuses the format
     weight_block: int | None = None  # rows that share one FP8 scale, if any do
 
     layers: int | None = None

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pdserve.sizing.capability import Capability
+from pdserve.sizing.quantization import MIN_CAPABILITY
 from pdserve.sizing.shape import Shape
 
 _ENTRY = re.compile(rb"^EntryClass\b[^=\n]*=\s*(\[[^\]]*\]|\w+)", re.MULTILINE)
@@ -34,6 +36,8 @@ def support(shape: Shape) -> Support:
         if name in _GGUF_PERHAPS.split():
             return Support(None, f"SGLang's GGUF loader has only partial support for {name}")
         return Support(False, f"SGLang's GGUF loader does not know {name}; use its safetensors")
+    if shape.quantization == "mlx":
+        return Support(False, "it is an MLX checkpoint, for Apple silicon; use the original")
     if shape.quantization in _NO_LOADER:
         return Support(False, f"SGLang has no loader for {shape.quantization} weights")
     if name in pinned_architectures() or name in installed_architectures():
@@ -42,6 +46,17 @@ def support(shape: Shape) -> Support:
         why = "SGLang has no implementation of its own, and will try transformers', which may fail"
         return Support(None, why)
     return Support(False, f"neither SGLang nor transformers implements {name}")
+
+
+def card_problem(shape: Shape, card: Capability | None, quantize: str | None = None) -> str | None:
+    """Why SGLang would refuse these weights on such a card. `quantize` is --quantization."""
+    needed = shape.min_capability if shape.quantization else MIN_CAPABILITY.get(quantize or "")
+    if not (card and needed) or card >= needed:
+        return None
+    return (
+        f"SGLang needs compute capability {needed[0]}.{needed[1]} for these "
+        f"{shape.quantization or quantize} weights, and the card has {card[0]}.{card[1]}"
+    )
 
 
 @functools.cache

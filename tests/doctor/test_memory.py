@@ -46,3 +46,13 @@ def test_a_fraction_that_leaves_no_room_to_stage_gets_one_that_does(tmp_path):
     (warning,) = cramped(0.93)
     assert not cramped(warning.fix.split()[3])
     assert not cramped(0.93, staging="0")
+
+
+def test_a_format_that_the_card_cannot_load_is_refused(tmp_path):
+    def refusals(name, cards):
+        return found(tmp_path, "quantization-unsupported", host(cards), model=str(MODELS / name))
+
+    (refusal,) = refusals("modelopt-fp8", "nvlink-pairs")
+    assert (refusal.severity, "compute capability 8.9" in refusal.evidence) == ("error", True)
+    assert not refusals("modelopt-fp8", "nvswitch")
+    assert "MLX" in refusals("mlx-4bit", "nvswitch")[0].evidence

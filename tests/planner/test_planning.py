@@ -162,6 +162,24 @@ def test_a_checkpoint_that_declares_fp8_kv_gets_it_unless_told_otherwise():
     assert plan("Llama-3.1-8B", CPU, kv_dtype=kv_dtype("bf16")).demand.kv_dtype is None
 
 
+@pytest.mark.parametrize(
+    ("name", "size"), [("nvfp4-exclusions", 2_772_434_944), ("mixed-precision", 2_101_346_304)]
+)
+def test_each_module_is_weighed_in_its_own_format(name, size):
+    assert document(plan(case(name), "1xB200"))["model"]["weight_bytes"] == size
+
+
+def test_a_format_is_offered_only_where_sglang_loads_it():
+    old = plan(case("modelopt-fp8"), "1xA100")
+    assert not old.options
+    assert "compute capability 8.9" in old.misfits[0].why
+    assert plan(case("modelopt-fp8"), "1xL4").options
+    assert plan(case("unequal-tp-first"), "8xA100").options  # block FP8 falls back on Marlin
+    assert not plan("Llama-3.1-8B", "2xT4", quantization="fp8").options
+    mlx = document(plan(case("mlx-4bit"), "1xH100"))["model"]
+    assert (mlx["servable"], "MLX" in mlx["reason"]) == (False, True)
+
+
 def test_equal_tp_comes_first_unless_unequal_pays_and_then_the_cost_is_stated():
     found = plan(case("unequal-tp-first"), "8xH200")
     assert found.options[0].layout == Layout(prefill=(2, 2), decode=(2, 2))

@@ -39,6 +39,46 @@ def test_quantised_sizes_are_those_of_the_published_checkpoints():
     assert shape_of("Qwen3-32B", **FP8).weight_bytes == pytest.approx(34.3e9, rel=0.01)
 
 
+INT8 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}},
+}
+
+
+@pytest.mark.parametrize(
+    ("section", "entries", "matrices"),
+    [
+        ({"quant_method": "fp8"}, ["model.layers.1.mlp"], 3),
+        ({"quant_method": "fp8"}, ["down_proj"], 32),
+        ({"quant_method": "fp8"}, ["mlp.gate", "gate", "lm_head", 7], 0),
+        ({"quant_algo": "FP8"}, ["language_model.model.layers.3.mlp*"], 3),
+        ({"quant_algo": "FP8"}, ["model.layers.*.mlp"], 96),
+        (INT8, [r"re:.*\.[01]\.mlp\.(gate|up)_proj$"], 4),
+        (INT8, ["model.layers.0.mlp", "model.layers.1.mlp.up_proj"], 1),
+        (INT8, ["re:(.*)*x"], None),
+        (INT8, ["re:("], None),
+    ],
+)
+def test_modules_left_unquantised_keep_16_bits(section, entries, matrices):
+    whole, some = (
+        shape_of("Llama-3.1-8B", quantization_config=section | {"ignore": ignore}).weight_bytes
+        for ignore in ([], entries)
+    )
+    assert some == (None if matrices is None else whole + matrices * 4096 * 14336)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.text("re:*.([?)]\\{1lm", max_size=8) | st.none(), max_size=4))
+def test_any_list_of_modules_gives_a_size_in_bounds_or_none(entries):
+    def size(**more):
+        section = {"quant_method": "fp8", **more}
+        return shape_of(
+            "Llama-3.1-8B", num_hidden_layers=1, quantization_config=section
+        ).weight_bytes
+
+    assert size(ignore=entries) is None or size() <= size(ignore=entries) <= size(ignore=["*"])
+
+
 def test_windowed_layers_stop_growing():
     shape = shape_of("gpt-oss-120b")
     assert shape.sliding_window == 128
