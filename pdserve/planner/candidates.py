@@ -47,16 +47,15 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
 def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     seats = _seats(pool, layout)
     split = layout.prefill[0] > 0
-    unequal = split and layout.prefill[1] != layout.decode[1]
-    staged = unequal and staging.suits(shape) and not pool.on_cpu
+    buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
     workers = tuple(
         Workers(
             role=role,
             count=count,
             tp=tp,
             ep=auto_ep(shape, tp),
-            fit=room.room(shape, pool, tp, demand, role, staged=staged),
-            staging_bytes=room.staging_bytes(shape, pool, tp, demand, role) if staged else 0,
+            fit=room.room(shape, pool, tp, demand, role, buffers[role]),
+            staging_bytes=buffers[role],
             gpu_ids=tuple(itertools.chain(*seats[role])),
             path=pool.path(
                 pair for seat in seats[role] for pair in itertools.combinations(seat, 2)

@@ -7,7 +7,7 @@ from pdserve.engine import cpu
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
-from pdserve.planner.options import Misfit
+from pdserve.planner.options import Layout, Misfit
 from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
@@ -20,19 +20,12 @@ _SHORTEST_CONTEXT = 512
 
 
 def room(
-    shape: Shape,
-    pool: Pool,
-    tp: int,
-    demand: Demand,
-    role: Role = Role.DIRECT,
-    *,
-    staged: bool = False,
+    shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT, buffer: int = 0
 ) -> Fit:
-    """`fits` is true only with a KV cache that holds one whole context."""
+    """`fits` is true only with a KV cache that holds one whole context. `buffer` is for staging."""
     card = pool.card
     fraction = resolution.mem_fraction(shape, role=role, card_bytes=card.memory_bytes, tp=tp)
-    if staged:
-        buffer = staging_bytes(shape, pool, tp, demand, role)
+    if buffer:
         fraction = staging.lowered(fraction, buffer, card.memory_bytes)
     kv_dtype = resolution.kv_dtype(shape, card.capability, demand.args)
     found = fit(
@@ -51,12 +44,18 @@ def room(
     return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)
 
 
-def staging_bytes(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role) -> int:
-    memory, capability = pool.card.memory_bytes, pool.card.capability
-    size = staging.size(
-        shape, role=role, card_bytes=memory, tp=tp, capability=capability, args=demand.args
+def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role: Role) -> int:
+    """On each card of a role's workers. 0 unless the layout is a split that needs staging."""
+    (prefills, senders), (_, receivers) = layout.prefill, layout.decode
+    if not prefills or senders == receivers or pool.on_cpu or not staging.suits(shape):
+        return 0
+    memory, kind, args = pool.card.memory_bytes, pool.card.capability, demand.args
+    tp = layout.roles[role][1]
+    size = staging.size(shape, role=role, card_bytes=memory, tp=tp, capability=kind, args=args)
+    chunk = staging.received_chunk(
+        shape, senders=senders, receivers=receivers, card_bytes=memory, capability=kind, args=args
     )
-    return size or 0
+    return max(size or 0, chunk if role is Role.DECODE else 0)
 
 
 def runs(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT) -> bool:

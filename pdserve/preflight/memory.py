@@ -13,12 +13,18 @@ from pdserve.topology.model import Role
 
 _MARGIN = 1.1  # sizes are estimates, and a checkpoint may hold layers that are not loaded
 _OFFLOAD = ("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path", "--language-only")
+_HOST_RESERVE = 10 << 30
+_BACKUP = "--disaggregation-decode-retraction-backup"
+_OTHER_BACKUPS = (
+    *("--disaggregation-decode-enable-radix-cache", "--enable-priority-scheduling"),
+    *("--disaggregation-decode-enable-offload-kvcache", "--hicache-ratio", "--hicache-size"),
+)
 
 
 def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[Finding]:
     on_card: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
     free: dict[int, float] = collections.defaultdict(lambda: 1.0)  # the part left by neighbours
-    in_ram = 0
+    in_ram = pinned = 0
     cramped: dict[tuple[str, Role], Finding] = {}
     for worker, shape in loads:
         pool = worker.number("--max-total-tokens")
@@ -36,6 +42,7 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
             if not shared and (found := _no_room_to_stage(worker, shape, inventory)):
                 cramped.setdefault((shape.source, worker.role), found)
             pool = min(filter(None, (pool, room.kv_tokens)), default=None)
+            pinned += _pinned(worker, shape, room, pool)
             for gpu in worker.gpus:
                 on_card[gpu.id].append((worker.id, room.weight_bytes_per_card or 0))
         context = worker.number("--context-length") or shape.context
@@ -60,6 +67,26 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
             severity=Severity.WARNING,
             fix="Use a smaller model, or fewer workers.",
         )
+    if pinned and inventory.memory_bytes and pinned + _HOST_RESERVE > inventory.memory_bytes:
+        yield finding(
+            "host-pool-too-large",
+            f"the decodes would pin {size(pinned)} for retracted requests, and SGLang keeps "
+            f"{size(_HOST_RESERVE)} more free, of its {size(inventory.memory_bytes)}",
+            severity=Severity.WARNING,
+            fix=f"Add `{_BACKUP} cpu_tensor` to the decodes' `args`, which pins nothing ahead.",
+        )
+
+
+def _pinned(worker: Worker, shape: Shape, room: fit.Fit, pool: float | None) -> int:
+    """A decode's host pool for retractions: a fifth of its KV pool, or one whole context."""
+    plain = not (shape.mla or shape.state_layers) and worker.flag(*_OTHER_BACKUPS) is None
+    if worker.role is not Role.DECODE or worker.flag(_BACKUP) == "cpu_tensor" or not plain:
+        return 0
+    if not (pool and room.kv_tokens and room.kv_bytes_per_card):
+        return 0
+    context = worker.number("--context-length") or shape.context or 0
+    tokens = max(0.2 * pool, min(context, pool))
+    return int(worker.tp * room.kv_bytes_per_card * tokens / room.kv_tokens)
 
 
 def _smallest(inventory: Inventory) -> int:

@@ -43,6 +43,22 @@ def size(
     return each and each * chunk * _count(env or {}, "SGLANG_DISAGGREGATION_QUEUE_SIZE", 4)
 
 
+def received_chunk(
+    shape: Shape,
+    *,
+    senders: int,
+    receivers: int,
+    card_bytes: int,
+    capability: Capability | None = None,
+    args: Sequence[str] = (),
+) -> int:
+    """Bytes of a prefill's chunk in one decode rank's ring, which must be made to hold them."""
+    width = fit.value_bytes(None, resolution.kv_dtype(shape, capability, args)) or 2
+    each = shape.kv_bytes(value_bytes=width, tp=max(senders, receivers)) or 0
+    tokens = resolution.prefill_chunk(card_bytes, args) // resolution.attention_groups(args)
+    return each * tokens * max(1, senders // receivers)
+
+
 def lowered(mem_fraction: float, size: int, card_bytes: int) -> float:
     """The --mem-fraction-static that takes a buffer of `size` out of the KV pool."""
     return max(0, math.floor((mem_fraction - size / card_bytes) * 1000 + 1e-6)) / 1000

@@ -56,3 +56,13 @@ def test_a_format_that_the_card_cannot_load_is_refused(tmp_path):
     assert (refusal.severity, "compute capability 8.9" in refusal.evidence) == ("error", True)
     assert not refusals("modelopt-fp8", "nvswitch")
     assert "MLX" in refusals("mlx-4bit", "nvswitch")[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("gib", "args", "warned"),
+    [(56, "", True), (56, "--disaggregation-decode-retraction-backup cpu_tensor", False),
+     (56, "--max-total-tokens 50000", False), (70, "", False)],
+)  # fmt: skip
+def test_decodes_pin_a_fifth_of_their_pools_on_the_host(tmp_path, gib, args, warned):
+    small, decode = host(memory_bytes=gib << 30), {"count": 4, "args": args}
+    assert bool(found(tmp_path, "host-pool-too-large", small, decode=decode)) is warned

@@ -201,6 +201,11 @@ def test_staging_costs_memory_and_time_and_mla_needs_none():
     assert not any(each.is_staged for each in latent)
 
 
+def test_a_decodes_ring_holds_one_chunk_at_the_least():
+    options = {each.layout: each for each in plan("Llama-3.1-70B", "4xB200").options}
+    assert options[Layout((1, 2), (2, 1))].workers[1].staging_bytes == 16384 * (320 << 10)
+
+
 def test_no_split_is_offered_whose_staging_buffer_does_not_fit():
     layouts = [each.layout for each in plan("Qwen3-32B", "4xH100").options]
     assert Layout((2, 1), (2, 1)) in layouts
