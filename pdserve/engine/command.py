@@ -1,11 +1,25 @@
-"""A worker's command line and environment. Pure: the host's facts come in as `Setting`."""
+"""A worker's command line and environment. The host's facts come in as `Setting`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pdserve.engine import cpu, devices, numa, sharing, switching, transport
+from pdserve.engine import (
+    cpu,
+    devices,
+    kv_layout,
+    memory,
+    mooncake,
+    numa,
+    shapes,
+    sharing,
+    switching,
+    transport,
+)
 from pdserve.engine.install import Backend
+from pdserve.engine.switching import SIDES
+from pdserve.host.inventory import Inventory
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
+from pdserve.sizing import capability, staging
 from pdserve.topology import reserved
 from pdserve.topology.model import AUTO, Role, SingleNodeTopology, WorkerSpec
 
@@ -18,15 +32,10 @@ _ENV = {
     # Otherwise /health generates a token and takes a second at least. We prove by other means.
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
 }
-_MOONCAKE_ENV = {
-    "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # or TCP transfers use up the ports (sglang#31208)
-    # A transfer is one piece for each run of pages in each layer. Over TCP, Mooncake fails any
-    # with more than about 2,000 (Mooncake#4209), as happens once a busy KV pool is fragmented.
-    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
-    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
-    "MC_TCP_ADMISSION_TIMEOUT_MS": "30000",
-    "SGLANG_ENABLE_FAILED_SESSION_PROBE": "1",  # or a peer stays blacklisted (sglang#13054)
-}
+# Load is otherwise published every 15 steps, and the rank that is furthest behind looks hung.
+_DP_ATTENTION_FLAGS = {"--load-snapshot-publish-interval": ["3"]}
+# By these the user decides how the KV cache travels. Workers that differ in them do not pair.
+_PAIRING_VARIABLES = (staging.VARIABLE, *mooncake.CHOICES)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,8 @@ class Setting:
     threads: int  # for each rank on the CPU
     has_numactl: bool
     inherited: Mapping[str, str] = field(repr=False)
+    host: Inventory = field(default_factory=Inventory, repr=False)  # no GPUs if ids are only slots
+    toolkit: Mapping[str, str] = field(default_factory=dict)  # where CUDA's compiler is
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,9 @@ class Launch:
     backend: Backend
     folder: str | None = None  # both wait for a hub model's files
     ep: int | None = None
+    # The model as it was when the first of this worker's peers started. Defaults that both sides
+    # must share are taken from it, so that through a live change new workers pair with old ones.
+    origin: SingleNodeTopology | None = None
 
 
 def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
@@ -74,7 +88,8 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
     simulated = topology.engine == "simulated"
     extra = topology.args_for(worker.role)
     hidden = setting.lost | devices.hidden_by_mig(worker.gpu_ids, setting.gpus)
-    selection = devices.select(worker.gpu_ids, len(setting.gpus), hidden)
+    lead = devices.differs_from_first(worker.gpu_ids, setting.host.gpus)
+    selection = devices.select(worker.gpu_ids, len(setting.gpus), hidden, lead=lead)
     on_cuda = topology.device == "cuda"
     switches = can_switch(launch, setting)
 
@@ -104,11 +119,13 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
     defaults = _default_flags(topology, decodes=switches or worker.role is Role.DECODE)
     if on_cuda and setting.numa_nodes:
         defaults |= numa.numa_flags([setting.numa_nodes[gpu] for gpu in selection.order])
+    env = _default_env(launch, setting) | topology.env_for(worker.role)
+    if topology.on_gpus:
+        defaults |= _gpu_flags(launch, setting, {**setting.inherited, **env}, switches=switches)
     for flag, values in defaults.items():
         if reserved.value_of(extra, flag) is None:
             flags[flag] = values
 
-    env = _default_env(launch, setting) | topology.env_for(worker.role)
     env |= no_proxy(worker.host, {**setting.inherited, **env})
     if on_cuda and not simulated:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(setting.gpus[gpu] for gpu in selection.order)
@@ -121,6 +138,8 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
         python_module("pdserve.child.simulated") if simulated else (setting.executable, "serve")
     )
     waiting = {"--model-path": launch.folder, "--ep-size": launch.ep}
+    if topology.on_gpus and worker.role in SIDES and not reserved.value_of(extra, "--page-size"):
+        waiting["--page-size"] = launch.folder
     words = (word for flag, values in flags.items() for word in (flag, *values))
     return ProcessSpec(
         id=worker.worker_id,
@@ -136,16 +155,61 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
 
 def can_switch(launch: Launch, setting: Setting) -> bool:
     """In place. A worker's arguments cannot change, so both sides must have the same."""
-    model, sides = launch.model, (Role.PREFILL, Role.DECODE)
-    ours, theirs = ((model.args_for(r), model.env_for(r), model.ep_for(r)) for r in sides)
+    model = launch.model
+    ours, theirs = ((model.args_for(r), model.env_for(r), model.ep_for(r)) for r in SIDES)
     return (
         model.role_switch
-        and launch.worker.role in sides
+        and launch.worker.role in SIDES
         and ours == theirs
+        and not _is_staged(launch, setting)
         and switching.is_possible(
             launch.backend, ours[0], {**setting.inherited, **ours[1]}, launch.ep or 1
         )
     )
+
+
+def pairing_variables(model: SingleNodeTopology) -> list[tuple[str, str]]:
+    given = {item for role in SIDES for item in model.env_for(role).items()}
+    return sorted(item for item in given if item[0] in _PAIRING_VARIABLES)
+
+
+def _largest_card(setting: Setting) -> int:
+    """One figure for both sides, wherever their workers are seated."""
+    return max((gpu.memory_bytes for gpu in setting.host.gpus), default=0)
+
+
+def _is_staged(launch: Launch, setting: Setting) -> bool:
+    shape = shapes.of(launch.folder if launch.model.on_gpus else None)
+    origin = launch.origin or launch.model
+    return kv_layout.wants_staging(origin, shape, _largest_card(setting), setting.inherited)
+
+
+def _gpu_flags(
+    launch: Launch, setting: Setting, env: Mapping[str, str], *, switches: bool
+) -> dict[str, list[str]]:
+    role, shape = launch.worker.role, shapes.of(launch.folder)
+    args = launch.model.args_for(role)
+    cards = [gpu for gpu in setting.host.gpus if gpu.id in launch.worker.gpu_ids]
+    roles = (role, *SIDES) if switches else (role,)
+    flags = memory.flags(shape, setting.host, cards, roles=roles, args=args, env=env)
+    if setting.sharers > 1:
+        flags.pop(memory.FRACTION, None)  # it is given a share instead
+    if role in SIDES and (page := kv_layout.page_size(launch.origin or launch.model, shape)):
+        flags["--page-size"] = [str(page)]
+    if role is Role.PREFILL and cards:
+        flags |= kv_layout.prefill_flags(shape, capability.of(cards[0].name), args)
+    return flags | (_DP_ATTENTION_FLAGS if reserved.uses_dp_attention(args) else {})
+
+
+def _transfer_env(launch: Launch, setting: Setting) -> dict[str, str]:
+    """On GPUs."""
+    env: dict[str, str] = {}
+    if launch.backend == "mooncake":
+        env |= mooncake.gpu_env(launch.origin or launch.model, setting.host, setting.inherited)
+    if _is_staged(launch, setting):
+        env[staging.VARIABLE] = "1"
+        env |= kv_layout.ring_env(launch.model, shapes.of(launch.folder), _largest_card(setting))
+    return env
 
 
 def _tcp_only(topology: SingleNodeTopology, backend: Backend) -> bool:
@@ -155,7 +219,7 @@ def _tcp_only(topology: SingleNodeTopology, backend: Backend) -> bool:
 
 def _memory_share(topology: SingleNodeTopology, role: Role, sharers: int) -> list[str]:
     """A fraction in the shared `args` is for all together. One in a role's is taken as it is."""
-    flag = "--mem-fraction-static"
+    flag = memory.FRACTION
     own = topology.args_for(role)[len(topology.extra_server_args) :]
     if sharers == 1 or topology.device != "cuda" or reserved.value_of(own, flag) is not None:
         return []
@@ -196,11 +260,11 @@ def _default_flags(topology: SingleNodeTopology, *, decodes: bool) -> dict[str, 
 
 
 def _default_env(launch: Launch, setting: Setting) -> dict[str, str]:
-    """The same for every role, so that all can share a fork server. The file's `env` wins."""
+    """The same for both sides, so that they can share a fork server. The file's `env` wins."""
     topology = launch.model
     env = {**_ENV, "SGLANG_HOST_IP": launch.worker.host}
     if launch.backend == "mooncake":
-        env |= {k: v for k, v in _MOONCAKE_ENV.items() if k not in setting.inherited}
+        env |= {k: v for k, v in mooncake.ENV.items() if k not in setting.inherited}
     if topology.engine == "simulated":
         return env
     # Torch's process groups otherwise listen on the address of the host's name.
@@ -214,10 +278,14 @@ def _default_env(launch: Launch, setting: Setting) -> dict[str, str]:
         if (widest := max(worker.tp_size for worker in topology.workers)) > 1:
             polite["SGLANG_CPU_OMP_THREADS_BIND"] = cpu.core_binding(setting.cpus, widest)
     else:
+        if "CUDA_PATH" not in topology.env_for(launch.worker.role):  # CUDA_HOME would hide it
+            env |= setting.toolkit  # it replaces an inherited one that cannot compile
         if "CUDA_VISIBLE_DEVICES" not in setting.inherited:
             polite["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that GPU ids are those of nvidia-smi
         if numa.numa_flags(setting.numa_nodes):
             polite |= numa.numa_env(has_numactl=setting.has_numactl)
         if setting.sharers > 1:
             polite |= sharing.SHARED_ENV
+        if launch.worker.role in SIDES:
+            polite |= _transfer_env(launch, setting)
     return env | {name: value for name, value in polite.items() if name not in setting.inherited}

@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from pdserve.host.inventory import Gpu
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -14,16 +16,24 @@ class Selection:
     step: int
 
 
-def select(gpu_ids: Sequence[int], visible: int, hidden: Collection[int] = ()) -> Selection:
+def select(
+    gpu_ids: Sequence[int], visible: int, hidden: Collection[int] = (), *, lead: bool = False
+) -> Selection:
     """Every worker sees every GPU, as in SGLang's own PD tests: a mask of its own GPUs alone can
-    hide its peers from CUDA IPC. Ids that are not evenly spaced move to the front of the mask.
+    hide its peers from CUDA IPC. Its own move to the front of the mask with `lead`, or if they
+    are not evenly spaced.
     """
     step = gpu_ids[1] - gpu_ids[0] if len(gpu_ids) > 1 else 1
     even = step > 0 and list(gpu_ids) == [gpu_ids[0] + rank * step for rank in range(len(gpu_ids))]
-    if even and not hidden:
+    if even and not (hidden or lead):
         return Selection(tuple(range(visible)), gpu_ids[0], step)
     others = (gpu for gpu in range(visible) if gpu not in gpu_ids and gpu not in hidden)
     return Selection((*gpu_ids, *others), 0, 1)
+
+
+def differs_from_first(gpu_ids: Collection[int], cards: Sequence[Gpu]) -> bool:
+    """SGLang picks and compiles its kernels for device 0 of the mask, whichever it runs on."""
+    return any(card.name != cards[0].name for card in cards if card.id in gpu_ids)
 
 
 def hidden_by_mig(gpu_ids: Sequence[int], names: Sequence[str]) -> set[int]:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from pdserve.topology import reserved
+from pdserve.topology.model import Role
+
+SIDES = (Role.PREFILL, Role.DECODE)
 
 # With any of these, SGLang refuses to start with --enable-pd-role-switch.
 _FLAGS_IN_THE_WAY = (
@@ -10,16 +13,15 @@ _FLAGS_IN_THE_WAY = (
     *("--speculative-algorithm", "--disaggregation-decode-host-receive-threshold"),
     "--disaggregation-decode-allocation-policy",
 )
-_VARIABLES_IN_THE_WAY = ("SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_RUST_SERVER")
 
 
 def is_possible(backend: str, args: Sequence[str], env: Mapping[str, str], ep: int) -> bool:
-    """It takes Mooncake and pure tensor parallelism."""
+    """It takes Mooncake and pure tensor parallelism, and the caller rules out staging."""
     return (
         backend == "mooncake"
         and ep == 1
         and reserved.value_of(args, *reserved.EP_FLAGS) in (None, "1")
         and reserved.value_of(args, *_FLAGS_IN_THE_WAY) is None
         and not reserved.uses_dp_attention(args)
-        and not any(name in env for name in _VARIABLES_IN_THE_WAY)
+        and "SGLANG_RUST_SERVER" not in env
     )

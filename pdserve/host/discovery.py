@@ -22,11 +22,13 @@ def discover(env: Mapping[str, str] = os.environ, root: Path = sysfs.ROOT) -> In
     notes += [f"the driver gives no memory size for GPU {g.id}" for g in gpus if not g.memory_bytes]
     if rdma and not any("uverbs" in file.name for file in sysfs.entries(root / "dev/infiniband")):
         notes.append("RDMA devices are listed, but /dev/infiniband has none to open")
+    sizes = (card.whole.memory_bytes for card in reading.cards)
     return Inventory(
         driver=reading.driver,
         driver_error=reading.error,
         cuda=reading.cuda,
         gpus=gpus,
+        smallest_gpu_bytes=min(filter(None, sizes), default=None),
         lost=tuple(reading.lost),
         rdma=rdma,
         numa=numa,

@@ -88,6 +88,7 @@ class Inventory:
     driver_error: str | None = None  # why NVML did not start; None if it is simply not installed
     cuda: str | None = None  # the newest that the driver supports
     gpus: tuple[Gpu, ...] = ()
+    smallest_gpu_bytes: int | None = None  # of the host's whole cards, visible or not
     lost: tuple[str, ...] = ()  # GPUs that the driver lists but cannot reach, each with its error
     rdma: tuple[RdmaDevice, ...] = ()
     numa: tuple[NumaNode, ...] = ()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pdserve.diagnosis.catalogue import finding
+from pdserve.engine import kv_layout, shapes
 from pdserve.findings import Finding, Severity
 from pdserve.preflight.subject import Launch
 from pdserve.preflight.workers import Worker
@@ -18,8 +19,10 @@ def check(launch: Launch, team: list[Worker]) -> Iterator[Finding]:
     sizes = f"prefill has an attention TP of {ours}, and decode of {theirs}"
     if ours % theirs and theirs % ours:
         yield finding("tp-ratio", sizes)
-    elif ours != theirs and launch.backend == "nixl":
-        yield finding("unequal-tp-nixl", sizes)
+    elif ours != theirs:
+        yield from _unequal(launch, [prefill, decode], sizes)
+    if any(kv_layout.is_staged(w.env) for w in team) and shapes.of(launch.model_folder).mla:
+        yield finding("staging-refused", f"{launch.topology.model_name} has MLA")
     backends = [worker.flag("--attention-backend") or "the default" for worker in (prefill, decode)]
     if backends[0] != backends[1] and prefill.flag("--page-size") is None:
         yield finding(
@@ -28,3 +31,18 @@ def check(launch: Launch, team: list[Worker]) -> Iterator[Finding]:
             f"{backends[0]} for prefill and {backends[1]} for decode",
             severity=Severity.WARNING,
         )
+
+
+def _unequal(launch: Launch, pair: list[Worker], sizes: str) -> Iterator[Finding]:
+    """Mooncake and NIXL divide the cache alike."""
+    staged = [worker.role for worker in pair if kv_layout.is_staged(worker.env)]
+    shape = shapes.of(launch.model_folder)
+    if len(staged) == 1:
+        yield finding("staging-mismatch", f"{sizes}, and only {staged[0]} has the staging buffer")
+    elif staged:
+        evidence, fix = f"{sizes}, so both get a staging buffer", "Equal `tp` would need none."
+        yield finding("unequal-tp", evidence, severity=Severity.INFO, fix=fix)
+    elif not shape.attention or launch.topology.device != "cuda":
+        yield finding("unequal-tp", sizes, severity=Severity.INFO)
+    elif not shape.mla:
+        yield finding("unequal-tp", f"{sizes}, with no staging buffer: it goes token by token")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 from pdserve.diagnosis.catalogue import finding
+from pdserve.engine import mooncake
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Gpu, Inventory, Link, RdmaDevice
 from pdserve.preflight.subject import Launch
@@ -20,7 +21,7 @@ def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[
     if not team:
         return
     # By itself, Mooncake takes any device that is there, and NIXL whatever path works.
-    by_itself = launch.backend == "mooncake" and not all(map(_held_to_tcp, team))
+    by_itself = launch.backend == "mooncake" and not all(map(_avoids_rdma, team))
     required = topology.force_rdma or (by_itself and any("MC_FORCE_HCA" in w.env for w in team))
     named = _named(topology.ib_device, [gpu for worker in team for gpu in worker.gpu_ids])
     present = {device.name: device for device in inventory.rdma}
@@ -41,7 +42,7 @@ def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[
     yield from locked_memory(inventory)
     if topology.device == "cuda":
         yield from gpudirect(inventory, required=required)
-        by_dmabuf = all("WITH_NVIDIA_PEERMEM" in worker.env for worker in team)
+        by_dmabuf = not any(_uses_peermem(worker) for worker in team)
         if by_itself and inventory.peermem is False and inventory.dmabuf and not by_dmabuf:
             evidence = "nvidia_peermem is not loaded, and Mooncake is not told to use dma-buf"
             yield finding("no-gpudirect", evidence, severity=Severity.WARNING)
@@ -49,9 +50,13 @@ def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[
             yield from _distance(gpu, named.get(gpu.id, ()), present)
 
 
-def _held_to_tcp(worker: Worker) -> bool:
+def _avoids_rdma(worker: Worker) -> bool:
     flag = worker.flag("--disaggregation-transfer-backend")
-    return flag == "mooncake_tcp" or "MC_FORCE_TCP" in worker.env
+    return flag == "mooncake_tcp" or "MC_FORCE_TCP" in worker.env or mooncake.NVLINK in worker.env
+
+
+def _uses_peermem(worker: Worker) -> bool:
+    return worker.env.get("WITH_NVIDIA_PEERMEM", "1").lower() in ("1", "on", "true", "yes")
 
 
 def _named(ib_device: str | None, gpu_ids: list[int]) -> dict[int, tuple[str, ...]]:

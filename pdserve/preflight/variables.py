@@ -46,9 +46,7 @@ def allocator(env: Env) -> Iterator[Finding]:
 
 
 def for_mooncake(inventory: Inventory, env: Env) -> Iterator[Finding]:
-    """It reads the first three as set or unset, whatever their values."""
-    if "MC_INTRANODE_NVLINK" in env:
-        yield _warning("nvlink-build", env, "MC_INTRANODE_NVLINK")
+    """It reads the first two as set or unset, whatever their values."""
     if "MC_FORCE_MNNVL" in env and not inventory.nvlink_fabric:
         yield _warning("mnnvl-without-fabric", env, "MC_FORCE_MNNVL")
     if "MC_FORCE_TCP" in env and inventory.gpus:

@@ -136,13 +136,14 @@ class Plan:
     ) -> None:
         spec = replace(spec, gpu_ids=seat.gpu_ids)
         launch = Launch(self.site.with_nics(each), spec, WorkerPorts(0, 0), self.backend(each))
-        launch = model.settle(launch, self.folder(each))
+        made = recipe(each, spec.role, spec.tp_size)
+        peers = (w.launch.origin for w in self.workers.values() if w.recipe.pool == made.pool)
+        launch = model.settle(replace(launch, origin=next(peers, launch.model)), self.folder(each))
         ports = ports or self.ports.take(
             spec,
             bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, self.site.setting),
             dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
         )
-        made = recipe(each, spec.role, spec.tp_size)
         self.workers[spec.worker_id] = Worker(replace(launch, ports=ports), made, seat.why)
 
     def add(self, wanted: Wanted, cards: Collection[int]) -> str:
@@ -268,6 +269,7 @@ class Plan:
         helpers = {spec.id: spec for spec in self.preloaders().values()}
         refusals = [f"`up` will refuse this: {self.refusal}"] if self.refusal else []
         fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
+        fetches += [model.fetch_process(d) for m in self.topology.models for d in model.drafts(m)]
         workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
         return {
             "processes": [*workers, self.process(ROUTER).masked()],

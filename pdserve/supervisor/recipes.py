@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
+from pdserve.engine.command import pairing_variables
 from pdserve.topology import reserved
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
 from pdserve.topology.rules import kv_settings
@@ -27,7 +28,7 @@ def recipe(model: SingleNodeTopology, role: Role, tp: int) -> Recipe:
     args = model.args_for(role)
     weights = (model.model_name, model.model_path, model.revision)
     transfer = (model.transfer_backend, model.force_rdma, model.ib_device, model.role_switch)
-    cache = (kv_settings(args), reserved.value_of(args, "--quantization"))
+    cache = (kv_settings(args), reserved.value_of(args, "--quantization"), pairing_variables(model))
     launch = (
         args,
         sorted(model.env_for(role).items()),

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pdserve.engine import install
+from pdserve.engine import install, toolkit
 from pdserve.engine.command import Setting
 from pdserve.errors import StartError, UsageError
 from pdserve.host import discovery, gpus, host_file, placement
@@ -40,6 +40,8 @@ class Site:
             threads=max(1, len(cpus) // max(1, sum(w.tp_size for w in topology.workers))),
             has_numactl=bool(shutil.which("numactl", path=search_path())),
             inherited=dict(os.environ),
+            host=self._cards,
+            toolkit=toolkit.environment(os.environ) if topology.on_gpus and self.is_local else {},
         )
         if len(self.setting.numa_nodes) != len(self.setting.gpus):
             self.setting = replace(self.setting, numa_nodes=())

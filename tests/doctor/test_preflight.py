@@ -41,6 +41,7 @@ def one_nic(**port):
     return with_gpus(host(rdma=(RdmaDevice(name="ib0", ports=(RdmaPort(**port),)),)), nics={})
 
 
+STAGING = "SGLANG_DISAGG_STAGING_BUFFER"
 NEAR = rdma({"0": "mlx5_0", "1": "mlx5_1"})
 CASES = [
     (host(), {}, {}),
@@ -76,7 +77,7 @@ CASES = [
     (host(memlock_bytes=65536), NEAR, {"memlock-limit": W}),
     (host(), {"env": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}},
      {"expandable-segments": W}),
-    (host(), MOONCAKE | {"env": {"MC_INTRANODE_NVLINK": "0"}}, {"nvlink-build": W}),
+    (host(), MOONCAKE | {"env": {"MC_INTRANODE_NVLINK": "1"}}, {}),
     (host(), MOONCAKE | {"env": {"MC_FORCE_MNNVL": "1"}}, {"mnnvl-without-fabric": W}),
     (host(nvlink_fabric=True), MOONCAKE | {"env": {"MC_FORCE_MNNVL": "1"}}, {}),
     (host(), MOONCAKE | {"env": {"MC_FORCE_TCP": "0"}}, {"tcp-forced": W}),
@@ -89,10 +90,16 @@ CASES = [
     (host(), {"env": {"UCX_TLS": "^cuda_ipc"}}, {"cuda-ipc": W}),
     (host(), {"env": {"SGLANG_HOST_IP": "0.0.0.0"}}, {"wrong-address": W}),
     (host(), {"env": {"SGLANG_TIMEOUT_KEEP_ALIVE": "5"}}, {"keep-alive": W}),
-    (host(), {"decode": {"tp": 2}}, {"unequal-tp-nixl": INFO}),
+    (host(), {"decode": {"tp": 2}}, {"unequal-tp": INFO}),
+    (host(), MOONCAKE | {"decode": {"tp": 2}}, {"unequal-tp": INFO}),
+    (host(), {"decode": {"tp": 2}, "env": {STAGING: "0"}}, {"unequal-tp": W}),
+    (host(), MOONCAKE | {"decode": {"tp": 2}, "env": {STAGING: "0"}}, {"unequal-tp": W}),
+    (host(), {"decode": {"tp": 2, "env": {STAGING: "0"}}, "env": {STAGING: "1"}},
+     {"staging-mismatch": E}),
     (host(), {"prefill": {"tp": 2}, "decode": {"tp": 3}}, {"tp-ratio": E}),
-    (host(), {"decode": {"args": "--attention-backend flashmla"}}, {"page-size-mismatch": W}),
-    (host(), MOONCAKE | {"decode": {"tp": 5}}, {"tp-does-not-divide": E}),
+    (host(), {"decode": {"args": "--attention-backend flashmla"}}, {}),
+    (host(), {"decode": {"args": "--attention-backend fa4"}}, {"page-size-mismatch": W}),
+    (host(), {"decode": {"tp": 5}}, {"tp-does-not-divide": E, "unequal-tp": INFO}),
     (host(), {"args": "--context-length 32k"}, {"context-too-long": E}),
     (host(), {"args": ["--context-length", "32k", "--json-model-override-args", '{"a":1}']},
      {"not-checked": INFO}),

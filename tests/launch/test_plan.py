@@ -52,7 +52,8 @@ def test_a_cuda_prefill_exactly(plan):
     assert spec.env["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
     assert spec.env["SGLANG_HOST_IP"] == "127.0.0.1"
     assert "SGLANG_PLATFORM" not in spec.env
-    assert (spec.ports, spec.unresolved) == ((30000, 8998, nccl), ("--model-path", "--ep-size"))
+    assert spec.ports == (30000, 8998, nccl)
+    assert spec.unresolved == ("--model-path", "--ep-size", "--page-size")
     assert devices_of(made.process("decode-0")) == ["2"]
 
 

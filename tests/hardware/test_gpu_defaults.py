@@ -1,0 +1,195 @@
+"""What workers on GPUs are given beyond the user's own settings."""
+
+import contextlib
+import json
+
+import pytest
+from support import ROOT, write_topology
+
+import pdserve
+from pdserve.supervisor import recipes
+from pdserve.supervisor.plan import Plan
+from pdserve.topology import reserved
+
+STAGING, RING = "SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_DISAGG_STAGING_POOL_SIZE_MB"
+FRACTION, NVLINK = "--mem-fraction-static", "MC_INTRANODE_NVLINK"
+MOONCAKE = {"transfer": {"backend": "mooncake"}}
+UNEQUAL = {"prefill": {"tp": 2}, "decode": {"tp": 4}}
+PLAIN = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 64,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "vocab_size": 32000,
+    "torch_dtype": "bfloat16",
+}
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+WINDOW = {"model_type": "mistral", "sliding_window": 4096}
+
+
+def host(name="nvswitch", **changes):
+    document = json.loads((ROOT / f"tests/hosts/{name}.json").read_text()) | changes
+    for gpu in document["gpus"] if not document["rdma"] else ():
+        gpu["nics"] = {}
+    return document
+
+
+class Planned:
+    def __init__(self, folder, stack):
+        self._folder, self._stack = folder, stack
+
+    def topology(self, **keys):
+        keys = {"engine": "sglang", "gpu_budget": 8, "model": str(self._folder)} | keys
+        return pdserve.load_topology(write_topology(self._folder, **keys))
+
+    def __call__(self, on=None, config=None, **keys):
+        (self._folder / "config.json").write_text(json.dumps(PLAIN | (config or {})))
+        (file := self._folder / "host.json").write_text(json.dumps(on or host()))
+        plan = Plan(self.topology(**keys), dry_run=True, host_file=file)
+        return self._stack.enter_context(contextlib.closing(plan))
+
+
+@pytest.fixture
+def planned(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Planned(tmp_path, stack)
+
+
+def given(plan, name):
+    """A flag's or a variable's value, for each worker."""
+    specs = map(plan.process, plan.workers)
+    return [reserved.value_of(s.argv, name) if name[0] == "-" else s.env.get(name) for s in specs]
+
+
+@pytest.mark.parametrize(
+    ("keys", "page"),
+    [
+        ({}, "64"),
+        ({"config": MLA}, "64"),
+        ({"args": "--page-size 16"}, "16"),
+        ({"config": WINDOW}, None),
+        ({"prefill": {"args": "--chunked-prefill-size 1000"}}, None),
+        ({"decode": {"args": "--speculative-algorithm EAGLE"}}, None),
+        ({"decode": {"args": "--attention-backend fa4"}}, None),
+        ({"engine": "simulated"}, None),
+    ],
+)
+def test_both_sides_get_one_page_size(planned, keys, page):
+    assert given(planned(**keys), "--page-size") == [page, page]
+
+
+@pytest.mark.parametrize(
+    ("keys", "staged"),
+    [
+        (UNEQUAL, "1"),
+        (UNEQUAL | MOONCAKE, "1"),
+        ({"prefill": {"tp": 2, "args": "--attn-dp-size 2"}, "decode": {"tp": 2}}, "1"),
+        ({"prefill": {"env": {STAGING: "1"}}}, "1"),
+        (UNEQUAL | {"args": f"{FRACTION} 0.7"}, "1"),
+        ({}, None),
+        ({"prefill": {"tp": 2, "args": "--attn-dp-size 2"}}, None),
+        (UNEQUAL | {"env": {STAGING: "0"}}, "0"),
+        (UNEQUAL | {"config": MLA}, None),
+        (UNEQUAL | {"config": WINDOW}, None),
+        (UNEQUAL | {"args": "--chunked-prefill-size -1"}, None),
+        (UNEQUAL | {"args": "--kv-cache-dtype nvfp4"}, None),
+        (UNEQUAL | {"args": f"{FRACTION} 0.92"}, None),
+        (UNEQUAL | {"config": {"num_key_value_heads": 32, "num_hidden_layers": 128}}, None),
+    ],
+)
+def test_both_sides_are_staged_or_neither(planned, keys, staged):
+    assert given(planned(**keys), STAGING) == [staged, staged]
+
+
+def test_staging_comes_out_of_the_kv_pool_and_rules_out_a_role_switch(planned):
+    plan = planned(**UNEQUAL, **MOONCAKE)
+    # SGLang's own are 0.834 and 0.874, and 4 GiB are 0.050 of the card.
+    assert given(plan, FRACTION) == ["0.783", "0.823"]
+    assert given(plan, "--enable-pd-role-switch") == given(plan, RING) == [None, None]
+
+
+def test_the_ring_holds_a_chunk(planned):
+    prefill = {"tp": 4, "args": "--chunked-prefill-size 20480"}
+    assert given(planned(prefill=prefill), RING) == ["5120", "5120"]  # 256 KiB a token
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name", "value"),
+    [
+        ({}, {"decode": {"tp": 2}}, STAGING, None),
+        ({"decode": {"tp": 2}}, {}, STAGING, "1"),
+        ({}, {"decode": {"args": "--attention-backend dsa"}}, "--page-size", "64"),
+    ],
+)
+def test_a_live_change_keeps_what_running_workers_pair_by(planned, old, new, name, value):
+    plan = planned(**old)
+    plan.topology = planned.topology(**new)
+    for wanted in recipes.wanted(plan.topology):
+        plan.add(wanted, range(8))
+    assert given(plan, name) == [value] * 4
+
+
+@pytest.mark.parametrize("name", [STAGING, "MC_FORCE_TCP"])
+def test_workers_that_the_user_has_made_unlike_are_exchanged_together(planned, name):
+    plan = planned(**MOONCAKE)
+    goal = planned.topology(**MOONCAKE, env={name: "1"})
+    assert recipes.repooled(plan.topology, goal) == {goal.model_name}
+
+
+def test_a_decode_that_may_turn_prefill_leaves_room_for_a_prefill(planned):
+    assert given(planned(**MOONCAKE), FRACTION) == [None, "0.836"]
+    assert given(planned(), FRACTION) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("on", "keys", "nvlink"),
+    [
+        (host(rdma=[]), MOONCAKE, "1"),
+        (host(), MOONCAKE | {"decode": {"env": {NVLINK: "1"}}}, "1"),
+        (host(), MOONCAKE, None),
+        (host(rdma=[]), {}, None),
+        (host("nvlink-pairs"), MOONCAKE | {"gpu_budget": 2}, None),
+        (host(rdma=[]), MOONCAKE | {"env": {"MC_FORCE_TCP": "1"}}, None),
+        (
+            host(rdma=[]),
+            MOONCAKE | {"env": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}},
+            None,
+        ),
+        (host(rdma=[]), {"transfer": {"force_rdma": True, "ib_device": "auto"}}, None),
+    ],
+)
+def test_mooncake_takes_nvlink_where_there_is_no_nic(planned, on, keys, nvlink):
+    plan = planned(on, **keys)
+    assert given(plan, NVLINK) == [nvlink] * 2
+    assert given(plan, "SGLANG_MOONCAKE_CUSTOM_MEM_POOL") == [nvlink and "INTRA_NODE_NVLINK"] * 2
+
+
+def test_mooncake_takes_dma_buf_where_there_is_no_peermem(planned, monkeypatch):
+    name = "WITH_NVIDIA_PEERMEM"
+    assert given(planned(host(peermem=True), **MOONCAKE), name) == [None, None]
+    assert given(planned(host(peermem=False, dmabuf=True), **MOONCAKE), name) == ["0", "0"]
+    monkeypatch.setenv(name, "1")
+    assert given(planned(host(peermem=False, dmabuf=True), **MOONCAKE), name) == [None, None]
+
+
+def test_on_mixed_cards_a_worker_is_set_up_for_its_own(planned):
+    on = {"gpus": [{"name": "Tesla T4", "memory": "15GiB"}]}
+    on["gpus"].append({"name": "NVIDIA A100-SXM4-80GB", "memory": "80GiB", "count": 2})
+    plan = planned(on, gpu_budget=3, prefill={"gpus": [1]}, decode={"gpus": [2]})
+    assert given(plan, "CUDA_VISIBLE_DEVICES") == ["1,0,2", "2,0,1"]
+    assert given(plan, "--base-gpu-id") == ["0", "0"]
+    assert given(plan, "--chunked-prefill-size") == ["8192", "8192"]
+    assert given(plan, "--cuda-graph-max-bs-decode") == ["256", "256"]
+    assert given(plan, FRACTION) == ["0.837", "0.875"]
+
+
+def test_a_small_card_counts_even_if_it_is_masked(planned):
+    assert given(planned(host(smallest_gpu_bytes=4 << 30)), FRACTION) == ["0.836", "0.874"]
+
+
+def test_dp_attention_publishes_its_load_often(planned):
+    plan = planned(decode={"tp": 2, "args": "--attn-dp-size 2"})
+    assert given(plan, "--load-snapshot-publish-interval") == [None, "3"]
