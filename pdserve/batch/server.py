@@ -1,7 +1,6 @@
 """The OpenAI-compatible server that rows are sent to."""
 
 import contextlib
-import resource
 import urllib.parse
 import urllib.request
 from collections.abc import Collection
@@ -11,7 +10,7 @@ import aiohttp
 
 from pdserve.batch.places import printable
 from pdserve.errors import PdserveError, UsageError
-from pdserve.host import http
+from pdserve.host import http, limits
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Server:
         return printable(self.url)
 
     def session(self) -> aiohttp.ClientSession:
-        _raise_file_limit()
+        limits.raise_open_files()  # each row in flight has a socket
         parts = urllib.parse.urlsplit(self.url)
         host = parts.hostname or ""
         near = host in ("localhost", "::1") or host.startswith("127.")
@@ -86,10 +85,3 @@ def base_url(text: str) -> str:
                 url = url.removesuffix(ending)
             return url
     raise UsageError(f"{printable(text)} is not a server's URL\n  Try http://127.0.0.1:8000.")
-
-
-def _raise_file_limit() -> None:
-    """Each row in flight has a socket, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

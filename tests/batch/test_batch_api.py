@@ -166,3 +166,16 @@ def test_a_batch_takes_idle_workers_and_yields_to_users(tmp_path):
             wait_for(lambda: completed(client, batch) > before + 1)
             assert running() < 10
         wait_for(lambda: running() >= 20)
+
+
+def test_a_model_that_restarts_behind_smg_costs_no_row_and_a_mistyped_one_only_its_own(tmp_path):
+    router = {"port": 0, "implementation": "smg"}
+    with serve(tmp_path, **FEW_AT_ONCE, router=router) as up, client_for(up.status()) as client:
+        rows = [*(row(number, 30) for number in range(300)), row(300, model="tnyi")]
+        batch = submit(client, jsonl(rows))
+        wait_for(lambda: completed(client, batch))
+        psutil.Process(worker(up, "direct-0").pid).kill()
+        batch = until(client, batch)
+        assert texts(client.files.content(batch.output_file_id).text) == simulated_texts(300, 30)
+        assert (batch.request_counts.failed, worker(up, "direct-0").restarts) == (1, 1)
+        up.admin.stop(force=True)  # smg would take seconds to drain

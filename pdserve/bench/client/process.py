@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -17,6 +16,7 @@ import uvloop
 from pdserve.bench.client.driver import Driver
 from pdserve.bench.client.messages import Batch, Job
 from pdserve.bench.workload.tokenizer import Tokenizer
+from pdserve.host import limits
 
 _TICK = 0.05
 _TICKS_A_BATCH = 4
@@ -53,9 +53,7 @@ async def _serve(parent: "Connection[Any, Any]", job: Job) -> None:
 
 
 def main() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    limits.raise_open_files()
     gc.freeze()
     gc.set_threshold(200_000)  # each collection is a pause, and only a closed connection is a cycle
     with contextlib.suppress(EOFError, ConnectionError), Connection(0) as parent:
