@@ -50,7 +50,8 @@ def run(
 
     order = cases.Order(model, device.lower(), engine.lower(), backend or cases.BACKENDS, args)
     host = discovery.discover()
-    report = Report(host, [*cases.split(order, host), cases.reference(order, host)])
+    split = [*cases.split(order, host), cases.unequal(order, host)]
+    report = Report(host, [*split, cases.reference(order, host)])
     context = cases.context(report.cases[-1])
     out = _destination(out)
     _save(out, report.to_json())  # now, rather than find out in ten minutes that it cannot be
@@ -67,10 +68,10 @@ def run(
         document = report.to_json()
         print(document if as_json else f"\n{report.summary()}", flush=True)
         _save(out, document)
-        print(f"report: {out}", file=sys.stderr)
+        print(f"report: {out} (one file to attach to a bug; secrets are masked)", file=sys.stderr)
     if not report.ok:
         raise PdserveError(
-            "the self-test failed\n  The report has the end of each log. Attach it to a bug."
+            "the self-test failed\n  The report has each log as it was at the failure."
             if report.count("failed")
             else "nothing could be verified here"
         )

@@ -3,8 +3,9 @@
 import contextlib
 import difflib
 import importlib.util
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pdserve.engine import install
@@ -14,12 +15,13 @@ from pdserve.host.inventory import Inventory
 from pdserve.sizing.errors import HubUnreachableError, UnreadableModelError
 from pdserve.sizing.source import read_shape
 from pdserve.topology import reserved
-from pdserve.topology.document import from_document
+from pdserve.topology.document import from_document, to_document
 from pdserve.topology.model import SingleNodeTopology, Topology
 
 RDMA = "mooncake-rdma"
 BACKENDS = ("nixl", "mooncake", RDMA)
 REFERENCE = "direct"
+UNEQUAL = "unequal-tp"
 MODELS = {"cuda": "Qwen/Qwen3-0.6B", "cpu": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CHUNKS = {"cuda": 2048, "cpu": 512}  # tokens to a prefill step, of which a long prompt takes three
 
@@ -61,6 +63,23 @@ def split(order: Order, host: Inventory) -> list[Case]:
         decodes = 2 if name != "nixl" and _seats(order, host) > 2 else 1
         cases.append(_case(name, order, host, {"prefill": 1, "decode": decodes}, transfer))
     return cases
+
+
+def unequal(order: Order, host: Inventory) -> Case:
+    """A prefill of one rank and a decode of two, over the first backend that can run. The KV of
+    each token is then divided between ranks, which is other code and NCCL's first use.
+    """
+    cases = split(order, host)
+    like = next((case for case in cases if not case.obstacle), cases[0])
+    keys = to_document(like.topology) | {"share_gpus": False}
+    keys |= {"prefill": {"count": 1}, "decode": {"count": 1, "tp": 2}}
+    kinds = Counter(gpu.name for gpu in host.gpus if not gpu.busy and not gpu.mig)
+    if order.engine == "sglang" and (
+        order.device == "cpu" or kinds.total() < 3 or max(kinds.values()) < 2
+    ):
+        obstacle = like.obstacle or "it takes three free GPUs, two of them alike"
+        return replace(like, name=UNEQUAL, obstacle=obstacle)
+    return Case(UNEQUAL, from_document(keys), like.obstacle)
 
 
 def context(case: Case) -> int | None:

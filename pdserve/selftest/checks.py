@@ -1,16 +1,22 @@
 """What is done to a running deployment. Each returns what it found, or raises `PdserveError`."""
 
+import asyncio
 import os
+import resource
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pdserve.deployment import Deployment
 from pdserve.errors import PdserveError
+from pdserve.host import http
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
 
 _HEALING = 1200.0  # the supervisor gives up on a restart that stalls well before this
+_SOCKETS = 3  # that a split request takes in the router
+_REQUESTS = 1300  # at once, which the hard limit of older systems, 4,096, still allows
+_FULL_POOL = 0.9
 
 
 class SkipError(Exception):
@@ -35,6 +41,51 @@ def transport(deployment: Deployment) -> str:
         raise PdserveError(found)
     if "unknown" in kinds:
         raise SkipError(found)
+    return found
+
+
+def open_files(deployment: Deployment) -> str:
+    """As the kernel has it for each running process, whatever we asked for."""
+    status = await_ready(deployment)
+    least, id_ = min(
+        (resource.prlimit(each.pid, resource.RLIMIT_NOFILE)[0], each.id)
+        for each in (status.router, *status.workers)
+        if each.pid
+    )
+    room = f"{least:,} files, enough for about {least // _SOCKETS:,} requests at once"
+    if least < _SOCKETS * _REQUESTS:
+        fix = "Raise the hard limit: `ulimit -Hn`, LimitNOFILE or `docker run --ulimit nofile`."
+        raise PdserveError(f"{id_} may open only {room}. {fix}")
+    return f"each process may open {room}"
+
+
+def kv_pools(deployment: Deployment) -> dict[str, int]:
+    """In tokens, as each worker itself says."""
+
+    async def ask(status: Status) -> dict[str, int]:
+        found = {}
+        async with http.local_session() as session, asyncio.timeout(60):
+            for worker in status.workers:
+                async with session.get(f"{worker.url}/server_info") as reply:
+                    await http.check(reply)
+                    found[worker.id] = int((await reply.json())["max_total_num_tokens"])
+        return found
+
+    return asyncio.run(ask(await_ready(deployment)))
+
+
+def full_pools(deployment: Deployment, before: Mapping[str, int]) -> str:
+    """A dead decode's pool stays allocated while a prefill has it mapped, and SGLang sizes the next
+    from what is left.
+    """
+    if not before:
+        raise SkipError("the workers did not give their sizes before the kills")
+    now = kv_pools(deployment)
+    found = ", ".join(f"{id_} has {now[id_]:,} of {was:,} tokens" for id_, was in before.items())
+    if deployment.topology.share_gpus:
+        raise SkipError(f"on a shared GPU a pool depends on the order of starts: {found}")
+    if any(now[id_] < _FULL_POOL * was for id_, was in before.items()):
+        raise PdserveError(f"a pool has shrunk: {found}")
     return found
 
 

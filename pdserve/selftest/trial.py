@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from pdserve.deployment import Deployment, serve
 from pdserve.errors import PdserveError
 from pdserve.host import http
-from pdserve.selftest import checks, leftovers, text
+from pdserve.selftest import chat, checks, host_checks, leftovers, text
 from pdserve.selftest.cases import CHUNKS, Case
 from pdserve.selftest.checks import SkipError
-from pdserve.selftest.report import Outcome, Report, Result, deployment_name
+from pdserve.selftest.report import HOST, Outcome, Report, Result, deployment_name
 
 
 class Trial:
@@ -32,6 +32,9 @@ class Trial:
 
     def run(self) -> None:
         *split, direct = self._report.cases
+        host, topology = self._report.host, direct.topology
+        self._check(None, "compiler", lambda: host_checks.compiler(host, topology))
+        self._check(None, "mixed cards", lambda: host_checks.mixed_cards(host, topology))
         for case in split:
             self._life(case, self._exercise)
         judged = [case for case in split if self._samples.get(case.name)]
@@ -52,6 +55,7 @@ class Trial:
         def start() -> str:
             status = stack.enter_context(deployment).status()
             cards.update(card for worker in status.workers for card in worker.gpu_ids)
+            self._report.statuses[case.name] = status
             shared = ", on shared GPUs" * case.topology.share_gpus
             return f"{checks.proved(status) if status.pairs else 'it answers'}{shared}"
 
@@ -81,12 +85,21 @@ class Trial:
             ask(2)
             return found
 
+        def kill_prefill() -> str:
+            with contextlib.suppress(*http.FAILURES):
+                pools.update(checks.kv_pools(deployment))
+            return then_ask(checks.heal, "prefill")
+
+        pools: dict[str, int] = {}
         steps: dict[str, Callable[[], str]] = {
+            "sampled chat": lambda: chat.sampled(deployment, self._long),  # while all is cold
             "transport": lambda: checks.transport(deployment),
+            "open files": lambda: checks.open_files(deployment),
             "requests": lambda: ask(4),
             "long prompt": lambda: ask(1, self._long),
-            "killed prefill": lambda: then_ask(checks.heal, "prefill"),
+            "killed prefill": kill_prefill,
             "killed decode": lambda: then_ask(checks.heal, "decode"),
+            "KV pools": lambda: checks.full_pools(deployment, pools),
             "role switch": lambda: then_ask(checks.switch_role),
         }
         for name, step in steps.items():
@@ -112,7 +125,8 @@ class Trial:
             raise SkipError("the driver does not report it")
         return leftovers.gpu_memory(self._report.host, cards)
 
-    def _check(self, case: Case, name: str, check: Callable[[], str]) -> bool:
+    def _check(self, case: Case | None, name: str, check: Callable[[], str]) -> bool:
+        """With no case, it is the host's."""
         began = time.monotonic()
         outcome: Outcome
         try:
@@ -125,7 +139,10 @@ class Trial:
         return outcome == "passed"
 
     def _record(
-        self, case: Case, name: str, outcome: Outcome, detail: str, seconds: float = 0
+        self, case: Case | None, name: str, outcome: Outcome, detail: str, seconds: float = 0
     ) -> None:
-        self._report.results.append(Result(case.name, name, outcome, detail, round(seconds, 1)))
-        self._listener(self._report.results[-1])
+        result = Result(case.name if case else HOST, name, outcome, detail, round(seconds, 1))
+        self._report.results.append(result)
+        if case and outcome == "failed":
+            self._report.keep_logs(case)
+        self._listener(result)

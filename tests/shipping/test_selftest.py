@@ -1,17 +1,18 @@
 import json
+import resource
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
-from support import ROOT, serve
+from support import ROOT, http, serve, wait_for, worker
 
 from pdserve import PdserveError
-from pdserve.engine import install
+from pdserve.engine import devices, install, toolkit
 from pdserve.host import host_file
 from pdserve.host.extras import install_command
 from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
-from pdserve.selftest import cases, checks, leftovers
+from pdserve.selftest import cases, chat, checks, host_checks, leftovers
 from pdserve.selftest.report import Report, Result
 from pdserve.selftest.trial import Trial
 from pdserve.supervisor.plan import Plan
@@ -79,6 +80,67 @@ def test_the_rdma_case_forbids_tcp_and_keeps_off_a_busy_card():
     assert busy.isdisjoint(card for each in workers for card in each["gpu_ids"])
 
 
+@pytest.mark.usefixtures("_all_installed")
+@pytest.mark.parametrize(
+    ("inventory", "obstacle"),
+    [(host(), "no GPU"), (host(0, 0), "three free"), (host(0, 70, 0), "three free")],
+)
+def test_unequal_tp_waits_for_three_free_cards(inventory, obstacle):
+    assert obstacle in cases.unequal(cases.Order(), inventory).obstacle
+    case = cases.unequal(cases.Order(backends=["mooncake-rdma", "nixl"]), host(0, 70, 0, 0))
+    assert (case.obstacle, case.topology.transfer_backend) == (None, "nixl")
+    assert [worker.tp_size for worker in case.topology.workers] == [1, 2]
+
+
+def test_a_host_with_no_compiler_fails_with_the_fix(tmp_path, monkeypatch):
+    monkeypatch.setattr(install, "torch_cuda", lambda: 13)
+    monkeypatch.setattr(toolkit, "environment", lambda _: {})  # no other toolkit, and no wheels
+    topology = cases.reference(cases.Order(), host(0)).topology
+    with pytest.raises(PdserveError, match=r"has no bin/nvcc that runs\. \w+"):
+        host_checks.compiler(host(0), topology, {"CUDA_HOME": str(tmp_path)})
+
+
+def test_a_worker_that_would_compile_for_another_kind_of_card_is_a_failure(monkeypatch):
+    inventory = host_file.read(file := ROOT / "tests/hosts/mixed-cards.json")
+    topology = cases.reference(cases.Order(model=str(ROOT / "nowhere")), inventory).topology
+
+    def cuda(env):
+        mask = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+        return [inventory.gpus[int(index)].uuid[4:] for index in mask]
+
+    assert "NVIDIA L40S" in host_checks.mixed_cards(inventory, topology, cuda, file)
+    monkeypatch.setattr(devices, "differs_from_first", lambda *_: False)
+    with pytest.raises(PdserveError, match=r"A100 80GB PCIe\) would compile for Tesla T4"):
+        host_checks.mixed_cards(inventory, topology, cuda, file)
+
+
+@pytest.mark.slow
+def test_few_files_a_smaller_pool_and_an_ejection_during_a_chat_are_failures(tmp_path):
+    with serve(tmp_path, health={"hang": 2, "interval": 0.2}) as deployment:
+        router = worker(deployment, "router").pid
+        resource.prlimit(router, resource.RLIMIT_NOFILE, (1024, 1024))
+        with pytest.raises(PdserveError, match="router may open only 1,024 files"):
+            checks.open_files(deployment)
+
+        pools = checks.kv_pools(deployment)
+        with pytest.raises(PdserveError, match=r"shrunk.*decode-0 has 262,144 of 524,288"):
+            checks.full_pools(deployment, pools | {"decode-0": 2 * pools["decode-0"]})
+
+        converse = chat._converse
+
+        async def stall_then_converse(*args):
+            decode = worker(deployment, "decode-0")
+            http.post(f"{decode.url}/simulate/fault", json={"fault": "stall"})
+            wait_for(lambda: worker(deployment, "decode-0").restarts)
+            checks.await_ready(deployment)
+            return await converse(*args)  # it is answered, and must fail all the same
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(chat, "_converse", stall_then_converse)
+            with pytest.raises(PdserveError, match="decode-0 went to"):
+                chat.sampled(deployment, 200)
+
+
 def test_a_process_that_outlives_its_deployment_is_named():
     census = leftovers.Census()
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stray:
@@ -99,14 +161,18 @@ def test_gpu_memory_is_compared_on_the_cards_that_were_used():
         leftovers.gpu_memory(before, {1}, lambda: host(0), 0)
 
 
-def test_the_report_holds_no_secret_and_skips_alone_are_no_success():
+def test_the_report_holds_no_secret_and_skips_alone_are_no_success(monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_TOKEN", "plain-words-only")
     order = replace(SIMULATED, args="--some-password hunter2hunter2")
     report = Report(host(), cases.split(order, host()), complete=True)
     report.results.append(Result("nixl", "start", "skipped", f"token hf_{'a' * 30}", 0))
+    report.results.append(Result("host", "compiler", "passed", "it said plain-words-only", 0))
     assert not report.ok
     assert "--some-password" in (document := report.to_json())
     assert "hunter2" not in document
     assert "hf_a" not in document
+    assert "SGLANG_ADMIN_TOKEN=***" in document
+    assert "plain-words" not in document
 
 
 @pytest.mark.parametrize(
@@ -128,6 +194,9 @@ def test_a_sound_backend_passes_and_what_was_not_checked_is_skipped(cli):
     assert "simulated" in document["summary"]
     assert outcomes(document, "mooncake-rdma") == {"start": "skipped"}
     passed = ["start", "requests", "long prompt", "killed prefill", "killed decode", "role switch"]
+    passed += ["sampled chat", "open files", "KV pools"]
+    assert [each["outcome"] for each in document["host"]] == ["skipped"] * 2
+    assert outcomes(document, "unequal-tp")["text"] == "passed"
     assert outcomes(document, "mooncake") == {
         **dict.fromkeys([*passed, "processes ended", "text"], "passed"),
         **dict.fromkeys(["transport", "GPU memory freed"], "skipped"),
@@ -164,6 +233,7 @@ def test_wrong_text_and_a_switch_that_became_a_restart_are_failures(cli):
     }
     assert failed.keys() == {"text", "role switch"}
     assert "decode-1 is started afresh" in failed["role switch"]
+    assert {"events", "decode-1"} <= json.loads(report.to_json())["backends"][0]["logs"].keys()
 
 
 @pytest.mark.slow
