@@ -149,6 +149,7 @@ class Allocation:
         helpers = {spec.id: spec for spec in self.preloaders().values()}
         refusals = [f"`up` will refuse this: {self.refusal}"] if self.refusal else []
         fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
+        fetches += [model.fetch_process(d) for m in self.topology.models for d in model.drafts(m)]
         workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
         return {
             "processes": [*workers, self.process(ROUTER).masked()],

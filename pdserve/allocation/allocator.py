@@ -146,13 +146,15 @@ class Allocator:
     ) -> AllocatedWorker:
         host, spec = allocation.host, replace(spec, gpu_ids=seat.gpu_ids)
         launch = Launch(host.with_nics(each), spec, WorkerPorts(0, 0), self._backend(each))
-        launch = model.settle(launch, allocation.folder(each))
+        template = templates.template(each, spec.role, spec.tp_size)
+        peers = (w for w in allocation.workers.values() if w.template.pool == template.pool)
+        origin = next((peer.launch.origin for peer in peers), launch.model)
+        launch = model.settle(replace(launch, origin=origin), allocation.folder(each))
         ports = ports or self._ports.take(
             spec,
             bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, host.setting),
             dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
         )
-        template = templates.template(each, spec.role, spec.tp_size)
         return AllocatedWorker(replace(launch, ports=ports), template, seat.why)
 
     def _backend(self, each: SingleNodeTopology) -> Backend:

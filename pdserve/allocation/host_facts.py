@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from pdserve.engine import install
+from pdserve.engine import install, toolkit
 from pdserve.engine.command import Setting
 from pdserve.errors import StartError, UsageError
 from pdserve.host import discovery, gpus, host_file, placement
@@ -135,6 +135,8 @@ def gather(topology: Topology, file: Path | None, *, dry_run: bool) -> tuple[Hos
         threads=max(1, len(cpus) // max(1, sum(w.tp_size for w in topology.workers))),
         has_numactl=bool(shutil.which("numactl", path=search_path())),
         inherited=dict(os.environ),
+        host=inventory if has_cards else replace(inventory, gpus=()),
+        toolkit=toolkit.environment(os.environ) if topology.on_gpus and not file else {},
     )
     return HostFacts(inventory=inventory, setting=setting, file=file, has_cards=has_cards), warnings
 

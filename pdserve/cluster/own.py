@@ -18,7 +18,7 @@ from pdserve.host import gpus
 from pdserve.supervisor.tasks import first_of
 from pdserve.topology.document import to_document
 from pdserve.topology.loader import load
-from pdserve.topology.schema import MAX_GPUS
+from pdserve.topology.model import MAX_GPUS
 
 
 @dataclass(frozen=True)

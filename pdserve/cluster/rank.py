@@ -101,8 +101,8 @@ class Rank:
         self._log = store.log(self._id)
         self._child = child
         self._topology = allocation.topology
-        url = allocation.url(self._id)
-        self.server = Server(url, allocation.topology.models[0].model_name, workers=[url])
+        url, model = allocation.url(self._id), allocation.topology.models[0].model_name
+        self.server = Server(url, model, workers=[url], models=[model])
 
     async def ended(self) -> NoReturn:
         end = await self._child.exited()

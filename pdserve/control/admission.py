@@ -3,24 +3,10 @@
 from pdserve.control.rollout import capacity_for
 from pdserve.errors import ConflictError
 from pdserve.status.gpus import GpuSupply
+from pdserve.topology import keys
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Topology
 from pdserve.topology.rules import some
-
-# By their keys in a file.
-_FIXED = {
-    "device": "device",
-    "engine": "engine",
-    "launcher": "launcher",
-    "spare": "spare",
-    "share_gpus": "share_gpus",
-    "ports": "port_bases",
-    "admin.port": "admin_port",
-    "router.host": "router_host",
-    "router.port": "router_port",
-    "router.api_key": "api_key_variable",
-    "router.allow_unauthenticated": "allow_unauthenticated",
-}
 
 
 def check(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) -> None:
@@ -50,7 +36,7 @@ def check(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) -> Non
 
 
 def _same_host(old: Topology, new: Topology) -> None:
-    if changed := [key for key, name in _FIXED.items() if getattr(old, name) != getattr(new, name)]:
+    if changed := keys.refused(old, new):
         raise ConflictError(
             f"{', '.join(changed)} cannot change while it serves\n"
             "  Leave that as it was, or run `pdserve down` and `pdserve up`."

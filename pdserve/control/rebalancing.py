@@ -8,9 +8,7 @@ from pdserve.errors import UsageError
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.state import ControlState, Unit
 from pdserve.supervisor.states import State
-from pdserve.topology.model import Role
-
-SIDES = (Role.PREFILL, Role.DECODE)
+from pdserve.topology.roles import SIDES
 
 
 def steady_workers(state: ControlState, model: str) -> list[Unit]:

@@ -10,8 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from pdserve.status.gpus import GpuSupply
-from pdserve.topology.model import Role, Topology
-from pdserve.topology.schema import MAX_GPUS
+from pdserve.topology.model import MAX_GPUS, Role, Topology
 from pdserve.topology.templates import DesiredWorker, Template
 
 

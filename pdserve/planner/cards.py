@@ -3,8 +3,10 @@
 import difflib
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from pdserve.errors import UsageError
+from pdserve.sizing import capability
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,6 @@ class Speeds:
     fp4: float | None = None
     nvlink: float | None = None
     pcie: float = 64
-    loads_fp8: bool = True  # and FP4: SGLang's kernels for them begin with Ampere
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Card:
     speeds: Speeds | None  # None for a card that is not in the table
     switched: bool = False  # sold on boards where NVLink joins every card to every other
     system: str | None = None  # aiconfigurator's name for it
+
+    @cached_property
+    def capability(self) -> capability.Capability | None:
+        return capability.of(self.name)
 
 
 def _card(name: str, mib: int, speeds: Speeds, system: str | None = None) -> Card:
@@ -61,7 +66,7 @@ CARDS = (
     _card("L40", 46068, Speeds(864, 181, 362, pcie=32)),
     _card("L20", 46068, Speeds(864, 119, 239, pcie=32)),
     _card("L4", 23034, Speeds(300, 121, 242, pcie=32), "l4"),
-    _card("T4", 15360, Speeds(320, 65, pcie=16, loads_fp8=False)),
+    _card("T4", 15360, Speeds(320, 65, pcie=16)),
     _card("RTX-PRO-6000", 97887, Speeds(1792, 468, 936, 1871), "rtx_pro_6000_server"),
     _card("RTX-6000-Ada", 49140, Speeds(960, 364, 728, pcie=32)),
     _card("RTX-A6000", 49140, Speeds(768, 155, None, None, 56, 32)),

@@ -12,7 +12,7 @@ from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import Estimate, Option, Workers
 from pdserve.planner.roofline import Costs, Roofline
 from pdserve.planner.service import Service
-from pdserve.sizing import fit
+from pdserve.sizing import fit, resolution
 
 _NEAREST_MEASUREMENTS = 7
 
@@ -31,7 +31,7 @@ def estimate(
         tables = kernels.Kernels(
             first.shape,
             first.pool.card.system,
-            kv_fp8=bool(first.demand.kv_dtype),
+            kv_fp8=first.kv_value_bytes == 1,
             weights_fp8=bool(first.demand.quantization),
         )
         try:
@@ -81,7 +81,9 @@ def _service(
         input_len=demand.input_len,
         output_len=demand.output_len,
         max_batch=min(room, last.fit.max_requests or math.inf, graphed),
-        chunk=cpu.PREFILL_CHUNK if pool.on_cpu else fit.prefill_chunk(pool.card.memory_bytes),
+        chunk=cpu.PREFILL_CHUNK
+        if pool.on_cpu
+        else resolution.prefill_chunk(pool.card.memory_bytes),
         transfer_ms=(option.transfer and option.transfer.ms) or 0,
         prefill_scale=prefill,
         decode_scale=decode,
@@ -99,7 +101,7 @@ def _costs(option: Option, workers: Workers, tables: kernels.Kernels | None) -> 
         tp=workers.tp,
         weight_bytes=fit.loaded_bytes(shape, quantization=demand.quantization) or 0,
         quantization=shape.quantization or demand.quantization,
-        kv_value_bytes=demand.kv_value_bytes,
+        kv_value_bytes=option.kv_value_bytes,
         link=workers.path.speed or 0,
         nvlink=workers.path.is_nvlink,
         constants=roofline.ON_A_CPU if pool.on_cpu else roofline.FITTED,

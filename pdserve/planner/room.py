@@ -7,42 +7,63 @@ from pdserve.engine import cpu
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Pool
-from pdserve.planner.options import Misfit
+from pdserve.planner.options import Layout, Misfit
+from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
+from pdserve.sizing.support import card_problem
+from pdserve.topology.model import Role
 
 TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _CPU_SHARE = 0.75  # the rest is for SGLang's processes, activations and the host itself
 _SHORTEST_CONTEXT = 512
 
 
-def room(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Fit:
-    """`fits` is true only with a KV cache that holds one whole context."""
+def room(
+    shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT, buffer: int = 0
+) -> Fit:
+    """`fits` is true only with a KV cache that holds one whole context. `buffer` is for staging."""
+    card = pool.card
+    fraction = resolution.mem_fraction(shape, role=role, card_bytes=card.memory_bytes, tp=tp)
+    if buffer:
+        fraction = staging.lowered(fraction, buffer, card.memory_bytes)
+    kv_dtype = resolution.kv_dtype(shape, card.capability, demand.args)
     found = fit(
         shape,
-        card_bytes=pool.card.memory_bytes,
+        card_bytes=card.memory_bytes,
         tp=tp,
-        mem_fraction=_CPU_SHARE if pool.on_cpu else None,
-        kv_dtype=demand.kv_dtype,
+        mem_fraction=_CPU_SHARE if pool.on_cpu else fraction,
+        kv_dtype=kv_dtype,
         quantization=demand.quantization,
     )
     if found.kv_tokens is None:
         return found
     if pool.on_cpu and found.kv_tokens > (given := max(cpu.KV_TOKENS, demand.context)):
-        each = pool_bytes_per_token(shape, tp, value_bytes(None, demand.kv_dtype)) or 0
+        each = pool_bytes_per_token(shape, tp, value_bytes(None, kv_dtype)) or 0
         return dataclasses.replace(found, kv_tokens=given, kv_bytes_per_card=int(given * each))
     return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)
 
 
-def runs(shape: Shape, pool: Pool, tp: int, demand: Demand) -> bool:
-    return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand).fits)
+def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role: Role) -> int:
+    """On each card of a role's workers. 0 unless the layout is a split that needs staging."""
+    (prefills, senders), (_, receivers) = layout.prefill, layout.decode
+    if not prefills or senders == receivers or pool.on_cpu or not staging.suits(shape):
+        return 0
+    memory, kind, args = pool.card.memory_bytes, pool.card.capability, demand.args
+    tp = layout.roles[role][1]
+    size = staging.size(shape, role=role, card_bytes=memory, tp=tp, capability=kind, args=args)
+    chunk = staging.received_chunk(
+        shape, senders=senders, receivers=receivers, card_bytes=memory, capability=kind, args=args
+    )
+    return max(size or 0, chunk if role is Role.DECODE else 0)
+
+
+def runs(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT) -> bool:
+    return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand, role).fits)
 
 
 def _problem(shape: Shape, pool: Pool, tp: int, demand: Demand) -> str | None:
-    stored, speeds = shape.quantization or demand.quantization or "", pool.card.speeds
-    if speeds and not speeds.loads_fp8 and "fp" in stored and not shape.gguf_files:
-        return f"SGLang has no {stored} kernels for this card"
-    return tp_problem(shape, tp)
+    return card_problem(shape, pool.card.capability, demand.quantization) or tp_problem(shape, tp)
 
 
 def tp_sizes(pool: Pool) -> list[int]:
@@ -88,7 +109,7 @@ def _remedies(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Iterator[str
         yield "--quantization fp8"
     elif not by_cache and helps(kv_dtype="fp8", quantization="fp8"):
         yield "--quantization fp8 --kv-dtype fp8"
-    elif not by_cache and not shape.quantization and helps(quantization="nvfp4"):
+    elif not by_cache and not shape.quantization and helps(quantization="modelopt_fp4"):
         yield "a 4-bit checkpoint"
     larger = (size for size in TP_SIZES if size > tp and runs(shape, pool, size, demand))
     if not pool.sliced and (cards := next(larger, None)):

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pdserve.host.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
 from pdserve.topology.ids import ROUTER
-from pdserve.topology.layout import worker_host
-from pdserve.topology.model import LOOPBACK, Topology
+from pdserve.topology.model import LOOPBACK, Topology, worker_host
 from pdserve.topology.templates import Kind
 
 METRICS_PORT = 29000

@@ -8,6 +8,7 @@ from pdserve.sizing.errors import UnreadableModelError
 from pdserve.sizing.quantization import Quantization
 from pdserve.sizing.shape import Shape
 
+_VIT_LARGE = (24, 1024)
 _NOT_GENERATIVE = re.compile(
     r"For(MaskedLM|PreTraining|QuestionAnswering|CTC|\w+Classification|RewardModel\w*)$"
     r"|(?i:bert|mpnet|electra|clip|vit)Model$"
@@ -39,7 +40,8 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         family=config.family or None,
         generates=not encodes,
         remote_code="AutoConfig" in whole.section("auto_map").keys,
-        multimodal="vision_config" in whole.keys or "thinker_config" in whole.keys,
+        multimodal=bool(_image_tower(whole)) or "thinker_config" in whole.keys,
+        image_tower=_image_tower(whole),
         params=counted.total if counted else None,
         expert_params=counted.experts if counted else None,
         lookup_params=lookup + parameters.towers(whole),
@@ -49,6 +51,7 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         expert_bytes=in_experts,
         dtype=dtype,
         quantization=quantization.name if quantization else None,
+        min_capability=quantization.min_capability if quantization else None,
         weight_block=quantization.block if quantization else None,
         layers=layers.count(config) or None,
         hidden=config.size("hidden") or None,
@@ -56,6 +59,12 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
         kv_heads=layers.kv_heads(config) or None,
         context=_context(config),
         mla=layers.is_mla(config),
+        declares_fp8_kv=bool(quantization and quantization.fp8_kv),
+        learned_sinks=bool(config.get("learnable_sink")),
+        delta_attention=bool(
+            config.section("linear_attn_config").get("kda_layers")
+            or (state_layers and config.get("linear_num_heads"))
+        ),
         attention=None if encodes else layers.attention(config),
         index_bytes_per_token=layers.index_bytes_per_token(config),
         attended_tokens=config.size("index_topk") or None,
@@ -68,17 +77,30 @@ def from_config(whole: Config, quantization: Quantization | None = None) -> Shap
     )
 
 
+def _image_tower(whole: Config) -> tuple[int, int] | None:
+    """Where the keys have other names, SGLang takes it for a ViT-L."""
+    if whole.family in ("step3p7", "minimaxm3vl"):  # their config classes hide the sizes
+        return _VIT_LARGE
+    if "vision_config" not in whole.keys:
+        return None
+    tower = whole.section("vision_config")
+    depth = tower.size("num_hidden_layers", "vt_num_hidden_layers")
+    return depth or _VIT_LARGE[0], tower.size("hidden_size", "vt_hidden_size") or _VIT_LARGE[1]
+
+
 def _stored(
     counted: parameters.Parameters, dtype: str | None, quantization: Quantization | None
 ) -> tuple[int | None, int | None]:
     """Bytes in all, and in routed experts."""
     plain = 4 if dtype == "float32" else 2
-    each = quantization.bytes_per_weight if quantization else plain
-    if each is None:
-        return None, None
-    experts_only = quantization and quantization.experts_only and counted.experts
-    packed = counted.experts if experts_only else counted.total - counted.outside_layers
-    return int(packed * each + (counted.total - packed) * plain), int(counted.experts * each)
+    total, in_experts = float(counted.others * plain), 0.0
+    for name, size in counted.matrices.items():
+        each = quantization.bytes_in(name, plain) if quantization else plain
+        if each is None:
+            return None, None
+        total += size * each
+        in_experts += size * each * parameters.is_routed(name)
+    return int(total), int(in_experts)
 
 
 def _context(config: Config) -> int | None:

@@ -15,6 +15,7 @@ from pdserve.supervisor.current import Current
 from pdserve.supervisor.messages import LoadSampled
 from pdserve.supervisor.state import ControlState
 from pdserve.topology.model import Topology
+from pdserve.topology.roles import SIDES
 
 _SAMPLES = 10  # in a window
 
@@ -32,7 +33,7 @@ async def sample_loads(
         clients = [(u.role, WorkerClient(session, current.allocation.url(u.id))) for u in units]
         async with asyncio.timeout(5):
             loads = [(role, await client.load()) for role, client in clients]
-        sides = ([load for role, load in loads if role is side] for side in rebalancing.SIDES)
+        sides = ([load for role, load in loads if role is side] for side in SIDES)
         return LoadSampled(model, lives, balance.sample(time.monotonic(), *sides), window)
 
     while True:

@@ -22,6 +22,7 @@ ROLES = {
     Role.DECODE: RoleTraits("Decode workers.", 31000, peer=Role.PREFILL),
     Role.DIRECT: RoleTraits("Undivided workers.", 32000),
 }
+SIDES = tuple(role for role in Role if ROLES[role].peer)  # of a split
 
 
 def listed(conjunction: str, prefix: str = "") -> str:

@@ -6,8 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 from pdserve.topology import keys, spellings
 from pdserve.topology.declaration import Key, Node
-from pdserve.topology.model import MAX_GPUS as MAX_GPUS
-from pdserve.topology.model import MAX_MODELS
+from pdserve.topology.model import MAX_GPUS, MAX_MODELS
 from pdserve.topology.roles import Role
 
 

@@ -3,9 +3,13 @@
 import hashlib
 from dataclasses import dataclass
 
-from pdserve.topology import reserved
+from pdserve.topology import keys, reserved
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
+from pdserve.topology.roles import SIDES
 from pdserve.topology.rules import kv_settings
+
+# By these the user decides how the KV cache travels. Workers that differ in them do not pair.
+_PAIRING_VARIABLES = (reserved.STAGING_VARIABLE, *reserved.MOONCAKE_CHOICES)
 
 Kind = tuple[str, bool]  # a model, and whether it is served undivided
 
@@ -28,20 +32,15 @@ class DesiredWorker:
 def template(model: SingleNodeTopology, role: Role, tp: int) -> Template:
     args = model.args_for(role)
     weights = (model.model_name, model.model_path, model.revision)
-    transfer = (model.transfer_backend, model.force_rdma, model.ib_device, model.role_switch)
-    cache = (kv_settings(args), reserved.value_of(args, "--quantization"))
-    launch = (
-        args,
-        sorted(model.env_for(role).items()),
-        model.ep_for(role),
-        model.trust_remote_code,
+    variables = {item for side in SIDES for item in model.env_for(side).items()}
+    pairing = (
+        (model.transfer_backend, model.force_rdma),
+        (kv_settings(args), reserved.value_of(args, "--quantization")),
+        sorted(item for item in variables if item[0] in _PAIRING_VARIABLES),
     )
+    pool = _digest(weights, pairing if role in SIDES else None)
     return Template(
-        model.model_name,
-        role,
-        tp,
-        _digest(weights, None if role is Role.DIRECT else (transfer[:2], cache)),
-        _digest(weights, launch, tp, None if role is Role.DIRECT else transfer),
+        model.model_name, role, tp, pool, _digest(keys.worker_settings(model, role), tp)
     )
 
 

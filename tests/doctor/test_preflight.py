@@ -12,8 +12,9 @@ from doctoring import CONFIG, host, launch, model, verdicts, with_gpus
 
 from pdserve.engine import inspection, install
 from pdserve.errors import TopologyError
+from pdserve.host import limits
 from pdserve.host.inventory import Inventory, RdmaDevice, RdmaPort
-from pdserve.preflight import Subject, check
+from pdserve.preflight import Subject, check, toolchain
 
 E, W, INFO = "error", "warning", "info"
 MOONCAKE = {"transfer": {"backend": "mooncake"}}
@@ -24,6 +25,7 @@ TABLE = [
     {"names": ["--page-size"], "nargs": None, "type": "int", "choices": []},
     {"names": ["--disable-radix-cache"], "nargs": 0, "type": "str", "choices": []},
     {"names": ["--disable-cuda-graph"], "nargs": 0, "type": "str", "choices": []},
+    {"names": ["--show-time-cost"], "nargs": "?", "type": "str", "choices": [], "removed": "drop"},
 ]
 # A header with no tensors and one key, the architecture.
 GGUF = struct.pack(
@@ -39,6 +41,7 @@ def one_nic(**port):
     return with_gpus(host(rdma=(RdmaDevice(name="ib0", ports=(RdmaPort(**port),)),)), nics={})
 
 
+STAGING = "SGLANG_DISAGG_STAGING_BUFFER"
 NEAR = rdma({"0": "mlx5_0", "1": "mlx5_1"})
 CASES = [
     (host(), {}, {}),
@@ -74,7 +77,7 @@ CASES = [
     (host(memlock_bytes=65536), NEAR, {"memlock-limit": W}),
     (host(), {"env": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}},
      {"expandable-segments": W}),
-    (host(), MOONCAKE | {"env": {"MC_INTRANODE_NVLINK": "0"}}, {"nvlink-build": W}),
+    (host(), MOONCAKE | {"env": {"MC_INTRANODE_NVLINK": "1"}}, {}),
     (host(), MOONCAKE | {"env": {"MC_FORCE_MNNVL": "1"}}, {"mnnvl-without-fabric": W}),
     (host(nvlink_fabric=True), MOONCAKE | {"env": {"MC_FORCE_MNNVL": "1"}}, {}),
     (host(), MOONCAKE | {"env": {"MC_FORCE_TCP": "0"}}, {"tcp-forced": W}),
@@ -87,10 +90,16 @@ CASES = [
     (host(), {"env": {"UCX_TLS": "^cuda_ipc"}}, {"cuda-ipc": W}),
     (host(), {"env": {"SGLANG_HOST_IP": "0.0.0.0"}}, {"wrong-address": W}),
     (host(), {"env": {"SGLANG_TIMEOUT_KEEP_ALIVE": "5"}}, {"keep-alive": W}),
-    (host(), {"decode": {"tp": 2}}, {"unequal-tp-nixl": INFO}),
+    (host(), {"decode": {"tp": 2}}, {"unequal-tp": INFO}),
+    (host(), MOONCAKE | {"decode": {"tp": 2}}, {"unequal-tp": INFO}),
+    (host(), {"decode": {"tp": 2}, "env": {STAGING: "0"}}, {"unequal-tp": W}),
+    (host(), MOONCAKE | {"decode": {"tp": 2}, "env": {STAGING: "0"}}, {"unequal-tp": W}),
+    (host(), {"decode": {"tp": 2, "env": {STAGING: "0"}}, "env": {STAGING: "1"}},
+     {"staging-mismatch": E}),
     (host(), {"prefill": {"tp": 2}, "decode": {"tp": 3}}, {"tp-ratio": E}),
-    (host(), {"decode": {"args": "--attention-backend flashmla"}}, {"page-size-mismatch": W}),
-    (host(), MOONCAKE | {"decode": {"tp": 5}}, {"tp-does-not-divide": E}),
+    (host(), {"decode": {"args": "--attention-backend flashmla"}}, {}),
+    (host(), {"decode": {"args": "--attention-backend fa4"}}, {"page-size-mismatch": W}),
+    (host(), {"decode": {"tp": 5}}, {"tp-does-not-divide": E, "unequal-tp": INFO}),
     (host(), {"args": "--context-length 32k"}, {"context-too-long": E}),
     (host(), {"args": ["--context-length", "32k", "--json-model-override-args", '{"a":1}']},
      {"not-checked": INFO}),
@@ -163,6 +172,9 @@ def here(tmp_path, monkeypatch):
     """Checks a topology on this machine, with a sound installation that a test may spoil."""
     monkeypatch.setattr(install, "engine_version", lambda: install.TESTED_VERSION)
     monkeypatch.setattr(install, "torch_cuda", lambda: 13)
+    monkeypatch.setattr(toolchain, "check", lambda *_: ())
+    monkeypatch.setattr(limits, "most_open_files", lambda: 65536)
+    monkeypatch.setattr(inspection, "driver_cuda", lambda _: None)
     monkeypatch.setattr(inspection, "import_error", lambda *_: None)
     monkeypatch.setattr(inspection, "flag_table", lambda _: TABLE)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -193,7 +205,21 @@ def test_the_version_of_the_engine(here, monkeypatch, version, expected):
 
 def test_an_old_driver_and_an_inherited_variable(here, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    assert verdicts(here(host(cuda="12.4"))) == {"driver": W, "expandable-segments": W}
+    assert verdicts(here(host(cuda="12.4"))) == {"driver": E, "expandable-segments": W}
+
+
+def test_few_open_files(here, monkeypatch):
+    monkeypatch.setattr(limits, "most_open_files", lambda: 1024)
+    assert verdicts(here()) == {"open-files": W}
+
+
+def test_the_compiler_is_judged_with_each_roles_environment_on_cuda_only(here, monkeypatch):
+    seen = []
+    monkeypatch.setattr(toolchain, "check", lambda env, _: seen.append(env.get("CXX")) or ())
+    monkeypatch.delenv("CXX", raising=False)
+    here(device="cpu")
+    here(decode={"env": {"CXX": "g++-13"}})
+    assert seen == [None, "g++-13"]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +245,8 @@ def test_a_backend_that_does_not_load(here, monkeypatch, error, code, fix):
         ("--page_size=4", ["mean --page-size?"]),
         ("--page-size big", ["invalid int value"]),
         ("--page-size", ["expected one argument"]),
+        ("--show-time-cost", ["removed --show-time-cost"]),
+        ("--show-time", ["Fix: drop"]),
         ("--disable", ["ambiguous"]),
         ("--disable-radix-cache true", ["takes no value"]),
     ],

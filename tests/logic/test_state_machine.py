@@ -14,7 +14,7 @@ from pdserve.control.balance import Sample
 from pdserve.errors import ConflictError, UsageError
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.messages import Stop
-from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES, Role
 
 index = st.integers(0, 20)
 FILES = [
@@ -149,7 +149,7 @@ class Changing(Supervision):
     def one_side_starves(self, queue):
         world = self.world
         units = rebalancing.steady_workers(world.state, "m")
-        counts = [sum(unit.role is side for unit in units) for side in rebalancing.SIDES]
+        counts = [sum(unit.role is side for unit in units) for side in SIDES]
         for _ in range(3 * all(counts)):
             world.now += 1
             sample = Sample(world.now, *counts, queue, 0, 0.1 if queue else 1)
