@@ -115,7 +115,8 @@ async def first_exit(processes: Iterable[Identity]) -> Identity:
             stack.callback(loop.remove_reader, fd)
         while not (gone := [process for process in watched if not is_alive(process)]):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), poll)
+                async with asyncio.timeout(poll):
+                    await woken.wait()
     return gone[0]
 
 

@@ -43,7 +43,8 @@ class Crew:
 
         async def wait() -> None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(child.exited(), patience)
+                async with asyncio.timeout(patience):
+                    await child.exited()
             await child.close()
             self._outgoing.discard(child)
 

@@ -160,7 +160,8 @@ class Life:
         while not ports.is_free(*self._plan.router_address):
             await asyncio.sleep(0.005)
         with contextlib.suppress(TimeoutError):  # if it is idle, the metrics port comes free too
-            await asyncio.wait_for(router.exited(), 0.05)
+            async with asyncio.timeout(0.05):
+                await router.exited()
         self.child = None
         self._context.see_out(router, self._plan.topology.timeouts.drain)
 
@@ -247,7 +248,9 @@ class Life:
         while True:
             await asyncio.sleep(self._plan.topology.health.reconcile)
             with contextlib.suppress(*http.FAILURES):
-                if (found := await asyncio.wait_for(client.identity(), 10)) != right:
+                async with asyncio.timeout(10):
+                    found = await client.identity()
+                if found != right:
                     raise TroubleError(f"serves the wrong model: {found[0]} from {found[1]}")
 
     async def _watch_router(self, child: Child, log: LogReader) -> NoReturn:

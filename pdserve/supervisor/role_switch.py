@@ -31,7 +31,8 @@ async def switch_role(
     if recipe.role is Role.DECODE and alike:
         with contextlib.suppress(*http.FAILURES):
             peer = WorkerClient(session, plan.url(alike[0]))
-            graph_gb = await asyncio.wait_for(peer.decode_graph_gb(), 5)
+            async with asyncio.timeout(5):
+                graph_gb = await peer.decode_graph_gb()
     await _insist(WorkerClient(session, plan.url(id_)), recipe.role, graph_gb, rehearsal=False)
 
 

@@ -67,7 +67,8 @@ class Roster:
                 report(listed := ids)
             if agreed:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), silence.period)
+                    async with asyncio.timeout(silence.period):
+                        await self._changed.wait()
                 agreed_at = time.monotonic()
             elif time.monotonic() - agreed_at > _PATIENCE:
                 raise TroubleError(f"would not update its workers {membership.refusal}".strip())
