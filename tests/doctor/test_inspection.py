@@ -1,11 +1,13 @@
 """The cache of imports, tried on a stand-in for Mooncake that counts how often it is imported."""
 
+import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import ROOT
 
+from pdserve.child.inspect_engine import describe
 from pdserve.engine import inspection
 
 
@@ -46,3 +48,10 @@ def test_a_crash_is_no_answer(backend):
     (package / "engine.py").write_text("import os; os._exit(7)")
     with pytest.raises(inspection.InspectionError, match="status 7"):
         ask()
+
+
+def test_a_flag_that_is_registered_only_to_be_rejected_is_marked():
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--kept").error_message = None  # deprecated, but it still starts
+    parser.add_argument("--gone", nargs="?").error_message = "use --kept"
+    assert [flag.get("removed") for flag in describe(parser)] == [None, "use --kept"]
