@@ -1,15 +1,24 @@
 """Real kernels, built as on a host that has a driver and no CUDA toolkit."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+from support import ROOT, write_topology
+
+import pdserve
+from pdserve.engine import toolkit
+from pdserve.host import discovery, host_file
+from pdserve.supervisor.plan import Plan
 
 PACKAGES = Path(sysconfig.get_path("purelib")).resolve()
 TOOLS = ("sh", "gcc", "g++", "c++", "as", "ld", "which", "uname")
@@ -75,3 +84,33 @@ def test_a_kernel_outlasts_a_killed_build_and_the_loss_of_our_cache(built):
     kept = built["folder"] / ".cache/sglang"  # where the docs say they are
     assert Path(built["library"]).is_relative_to(kept)
     assert list(kept.glob("jit/**/*.so"))
+
+
+def test_the_dry_run_shows_a_toolkit_that_is_there(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "long-gone"))
+    monkeypatch.setattr(toolkit, "_USUAL_HOME", tmp_path / "nowhere")
+    path = write_topology(tmp_path, engine="sglang", model=str(tmp_path))
+    with contextlib.closing(Plan(pdserve.load_topology(path), dry_run=True)) as plan:
+        *workers, _router = plan.describe()["processes"]
+    (home,) = {Path(worker["env"]["CUDA_HOME"]) for worker in workers}
+    assert home.is_relative_to(tmp_path / "pdserve")
+    assert toolkit.defect(home) is None
+
+
+def test_a_host_that_cannot_compile_is_refused_before_any_download(cli, tmp_path, monkeypatch):
+    cards = host_file.read(ROOT / "tests/hosts/nvswitch.json")
+    monkeypatch.setattr(discovery, "discover", lambda: cards)
+    keys = {"model": "org/model", "transfer": {"backend": "mooncake"}}
+    path = write_topology(tmp_path, engine="sglang", env={"CUDA_HOME": str(tmp_path)}, **keys)
+    with socket.socket() as hub:  # one that is down draws only a warning
+        hub.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "*")
+        deployment = pdserve.serve(pdserve.load_topology(path))
+        with pytest.raises(pdserve.StartError) as refusal, deployment:
+            pass
+    assert re.findall(r"error \[(.+?)\]", str(refusal.value)) == ["compiler-missing"]
+    logs = {log.stem for log in (tmp_path / "home").rglob("*.log")}
+    assert "model" not in logs
+    assert logs
