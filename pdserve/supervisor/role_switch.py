@@ -31,10 +31,10 @@ async def switch_role(
     if template.role is Role.DECODE and alike:
         with contextlib.suppress(*http.FAILURES):
             peer = WorkerClient(session, allocation.url(alike[0]))
-            graph_gb = await asyncio.wait_for(peer.decode_graph_gb(), 5)
-    await _insist(
-        WorkerClient(session, allocation.url(id_)), template.role, graph_gb, rehearsal=False
-    )
+            async with asyncio.timeout(5):
+                graph_gb = await peer.decode_graph_gb()
+    worker = WorkerClient(session, allocation.url(id_))
+    await _insist(worker, template.role, graph_gb, rehearsal=False)
 
 
 async def _insist(worker: WorkerClient, role: Role, graph_gb: float, *, rehearsal: bool) -> None:
