@@ -12,7 +12,7 @@ import psutil
 from load import Load
 from strikes import STRIKES, leave_a_stray_child
 
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 FAULTS = 200
 OVERLOAD_SECONDS = 600

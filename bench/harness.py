@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from pdserve.service import remote
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 ROOT = Path(__file__).parent.parent
 PDSERVE = str(Path(sys.executable).parent / "pdserve")

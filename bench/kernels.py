@@ -13,7 +13,7 @@ import time
 import harness
 
 from pdserve.engine import toolkit
-from pdserve.host.spec import search_path
+from pdserve.process.spec import search_path
 
 
 def build(spec):

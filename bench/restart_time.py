@@ -6,7 +6,7 @@ import time
 
 import harness
 
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 
 def _cold(folder):

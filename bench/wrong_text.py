@@ -7,7 +7,7 @@ import harness
 
 from pdserve.engine.client import WorkerClient, rendezvous
 from pdserve.host.http import local_session
-from pdserve.supervisor.probes import TOKENS, make_prompt, text_error
+from pdserve.supervisor.health.probes import TOKENS, make_prompt, text_error
 from pdserve.topology.model import Health
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         TopologyError,
         UsageError,
     )
-    from pdserve.supervisor.status import Status
+    from pdserve.status.schema import Status
     from pdserve.topology.builder import build_single_node_topology
     from pdserve.topology.loader import load_topology
     from pdserve.topology.model import MultiModelTopology, SingleNodeTopology, WorkerSpec
@@ -50,7 +50,7 @@ _HOMES = {
     "MultiModelTopology": "topology.model",
     "Deployment": "deployment",
     "serve": "deployment",
-    "Status": "supervisor.status",
+    "Status": "status.schema",
     "build_single_node_topology": "topology.builder",
     "load_topology": "topology.loader",
     "SingleNodeTopology": "topology.model",

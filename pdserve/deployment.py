@@ -6,12 +6,12 @@ import shutil
 from typing import Self
 
 from pdserve.admin.client import AdminClient
+from pdserve.control.messages import Stop
 from pdserve.errors import NotRunningError, UsageError
 from pdserve.service import remote
 from pdserve.service.runner import Runner, Start
-from pdserve.supervisor.messages import Stop
-from pdserve.supervisor.status import Change, Status
-from pdserve.supervisor.store import Store
+from pdserve.status.schema import Change, Status
+from pdserve.store import Store
 from pdserve.topology.model import Topology
 
 

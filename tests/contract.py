@@ -13,7 +13,7 @@ from support import http, streaming, wait_for, worker
 
 from pdserve.engine.client import WorkerClient, rendezvous
 from pdserve.host.http import RefusedError, local_session
-from pdserve.supervisor.probes import make_prompt, text_error
+from pdserve.supervisor.health.probes import make_prompt, text_error
 
 HELLO = [{"role": "user", "content": "Count from one to ten."}]
 

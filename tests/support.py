@@ -12,8 +12,8 @@ import httpx
 import psutil
 
 import pdserve
-from pdserve.host import tree
-from pdserve.supervisor.store import Store
+from pdserve.process import tree
+from pdserve.store import Store
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted((ROOT / "topologies").glob("*.yaml"))

@@ -3,14 +3,13 @@
 import copy
 import itertools
 
-from pdserve.control import changes
+from pdserve.control import changes, routing
+from pdserve.control import messages as m
+from pdserve.control.reconcile import reconcile
 from pdserve.control.reducer import reduce
 from pdserve.control.requests import Request
+from pdserve.control.state import ControlState
 from pdserve.status.gpus import GpuSupply
-from pdserve.supervisor import messages as m
-from pdserve.supervisor import routing
-from pdserve.supervisor.reconcile import reconcile
-from pdserve.supervisor.state import ControlState
 from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.document import from_document
@@ -84,7 +83,7 @@ class World:
     def patrol(self, number=0):
         ready = [unit for unit in self.observed.workers if unit.state == "ready"]
         prefills, decodes, direct = ([u.id for u in ready if u.role is role] for role in Role)
-        paths = routing.patrol_round(prefills, decodes, number)
+        paths = routing.probe_round(prefills, decodes, number)
         for path in (*paths, *((id_,) for id_ in (*direct, "router"))):
             result = self._probe(path)
             if self.observed.proofs[path].settled and result.outcome is not m.Outcome.PASSED:

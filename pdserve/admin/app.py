@@ -7,12 +7,11 @@ from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp
 
 from pdserve._version import __version__
-from pdserve.admin import routes, wire
+from pdserve.admin import wire
+from pdserve.admin.dashboard.sessions import Sessions
 from pdserve.admin.guard import Guard
-from pdserve.dashboard import routes as dashboard
-from pdserve.dashboard.sessions import Sessions
+from pdserve.admin.routes import dashboard, deployment, metrics
 from pdserve.errors import PdserveError, UsageError
-from pdserve.metrics import routes as metrics
 from pdserve.supervisor.loop import Loop
 
 _PUBLIC = ("/docs", "/openapi.json", *dashboard.PUBLIC)
@@ -26,7 +25,7 @@ def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> A
         # This only tells the OpenAPI page of the token. `Guard` checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
-    app.include_router(routes.router(loop, own_process=own_process))
+    app.include_router(deployment.router(loop, own_process=own_process))
     app.include_router(batches)
     app.include_router(metrics.router(loop))
     sessions = Sessions()

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
-from pdserve.supervisor.status import Assignment, Assignments, Change, Event, Status
-from pdserve.supervisor.store import Store
+from pdserve.status.schema import Assignment, Assignments, Change, Event, Status
+from pdserve.store import Store
 from pdserve.topology.roles import Role
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from pdserve.admin import wire
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
 from pdserve.host.http import fits_a_header
+from pdserve.process.tasks import first_of
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.tasks import first_of
 from pdserve.topology.model import LOOPBACK, http_url
 
 

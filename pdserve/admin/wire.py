@@ -13,7 +13,7 @@ from pdserve.errors import (
     StartError,
     UsageError,
 )
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 TOKEN_VARIABLE = "PDSERVE_ADMIN_TOKEN"
 SOCKET = "admin.sock"

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from pdserve.allocation.host_facts import HostFacts
 from pdserve.engine import command, model
 from pdserve.engine.command import Launch
-from pdserve.host.spec import ProcessSpec, python_module
+from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.router.command import router_process
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import (

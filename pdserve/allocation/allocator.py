@@ -17,7 +17,7 @@ from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
 from pdserve.errors import UsageError
-from pdserve.host.placement import Seat, Want
+from pdserve.host.placement import Placement, PlacementRequest
 from pdserve.topology import reserved, templates
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role, SingleNodeTopology, Topology, WorkerSpec
@@ -79,14 +79,16 @@ class Allocator:
         wants = [
             _want(each, spec, spec.gpu_ids if spec.pinned else None) for each, spec in everyone
         ]
-        seats = host.place(topology, wants, host.supply.allowed(topology), ())
-        load = Counter(card for seat in seats.values() for card in seat.gpu_ids)
+        placements = host.place(topology, wants, host.supply.allowed(topology), ())
+        load = Counter(card for placement in placements.values() for card in placement.gpu_ids)
         setting = replace(host.setting, sharers=max(load.values(), default=1))
         allocation = replace(allocation, host=replace(host, setting=setting))
         for each, spec in everyone:
-            worker = self._worker(allocation, each, spec, seats[spec.worker_id])
+            worker = self._worker(allocation, each, spec, placements[spec.worker_id])
             allocation = allocation.with_worker(worker)
-        poor = [f"{id_}: {text}" for id_, seat in seats.items() for text in seat.warnings]
+        poor = [
+            f"{id_}: {text}" for id_, placement in placements.items() for text in placement.warnings
+        ]
         warnings = [*allocation.warnings, *poor]
         for each in topology.models:
             choice = (each.device, each.engine, each.transfer_backend, self._backend(each))
@@ -101,8 +103,10 @@ class Allocator:
         each, spec = _next_spec(allocation, wanted)
         held = [_want(w.launch.model, w.spec, w.spec.gpu_ids) for w in allocation.workers.values()]
         wants = [_want(each, spec, wanted.gpu_ids)]
-        seat = allocation.host.place(allocation.topology, wants, cards, held)[spec.worker_id]
-        return allocation.with_worker(self._worker(allocation, each, spec, seat)), spec.worker_id
+        placement = allocation.host.place(allocation.topology, wants, cards, held)[spec.worker_id]
+        return allocation.with_worker(
+            self._worker(allocation, each, spec, placement)
+        ), spec.worker_id
 
     def add_successor(
         self, allocation: Allocation, wanted: DesiredWorker, of: str
@@ -110,8 +114,8 @@ class Allocator:
         """A worker with the GPUs and the ports of another, whose process it will take over."""
         each, spec = _next_spec(allocation, wanted)
         old = allocation.workers[of]
-        seat = Seat(old.spec.gpu_ids, f"was {of}")
-        worker = self._worker(allocation, each, spec, seat, old.launch.ports)
+        placement = Placement(old.spec.gpu_ids, f"was {of}")
+        worker = self._worker(allocation, each, spec, placement, old.launch.ports)
         relay_port = self._ports.another() if old.was_prefill else None
         was_prefill = old.spec.role is Role.PREFILL
         worker = replace(worker, is_successor=True, was_prefill=was_prefill, relay_port=relay_port)
@@ -141,10 +145,10 @@ class Allocator:
         allocation: Allocation,
         each: SingleNodeTopology,
         spec: WorkerSpec,
-        seat: Seat,
+        placement: Placement,
         ports: WorkerPorts | None = None,
     ) -> AllocatedWorker:
-        host, spec = allocation.host, replace(spec, gpu_ids=seat.gpu_ids)
+        host, spec = allocation.host, replace(spec, gpu_ids=placement.gpu_ids)
         launch = Launch(host.with_nics(each), spec, WorkerPorts(0, 0), self._backend(each))
         template = templates.template(each, spec.role, spec.tp_size)
         peers = (w for w in allocation.workers.values() if w.template.pool == template.pool)
@@ -155,7 +159,7 @@ class Allocator:
             bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, host.setting),
             dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
         )
-        return AllocatedWorker(replace(launch, ports=ports), template, seat.why)
+        return AllocatedWorker(replace(launch, ports=ports), template, placement.why)
 
     def _backend(self, each: SingleNodeTopology) -> Backend:
         key = (each.transfer_backend, each.force_rdma)
@@ -179,5 +183,7 @@ def _next_spec(
     return each, replace(like, ordinal=ordinal, prefix=prefix, port=port, bootstrap_port=None)
 
 
-def _want(each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None) -> Want:
-    return Want(spec.worker_id, each.model_name, spec.role, spec.tp_size, gpu_ids)
+def _want(
+    each: SingleNodeTopology, spec: WorkerSpec, gpu_ids: tuple[int, ...] | None
+) -> PlacementRequest:
+    return PlacementRequest(spec.worker_id, each.model_name, spec.role, spec.tp_size, gpu_ids)

@@ -13,8 +13,8 @@ from pdserve.engine.command import Setting
 from pdserve.errors import StartError, UsageError
 from pdserve.host import discovery, gpus, host_file, placement
 from pdserve.host.inventory import Gpu, Inventory
-from pdserve.host.placement import Seat, Want
-from pdserve.host.spec import search_path
+from pdserve.host.placement import Placement, PlacementRequest
+from pdserve.process.spec import search_path
 from pdserve.status.gpus import GpuSupply
 from pdserve.topology.model import AUTO, SingleNodeTopology, Topology
 
@@ -43,10 +43,10 @@ class HostFacts:
     def place(
         self,
         topology: Topology,
-        wants: Sequence[Want],
+        wants: Sequence[PlacementRequest],
         cards: Collection[int],
-        held: Sequence[Want],
-    ) -> dict[str, Seat]:
+        held: Sequence[PlacementRequest],
+    ) -> dict[str, Placement]:
         inventory = replace(self.inventory, gpus=self.cards)
         return placement.place(
             inventory, wants, allowed=cards, held=held, share=topology.share_gpus

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from pdserve.batch.shelf import Record, Shelf
-from pdserve.host.spec import python_module
+from pdserve.process.spec import python_module
 
 FINAL = ("completed", "failed", "expired", "cancelled")
 

@@ -10,7 +10,8 @@ import aiohttp
 
 from pdserve.batch.places import printable
 from pdserve.errors import PdserveError, UsageError
-from pdserve.host import http, limits
+from pdserve.host import http
+from pdserve.process import limits
 
 
 @dataclass

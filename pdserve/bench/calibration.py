@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from pdserve.bench.metrics import Summary, client_was_the_limit
 from pdserve.bench.target import Target
-from pdserve.supervisor.store import home
+from pdserve.store import home
 
 
 def keep(target: Target, summary: Summary) -> None:

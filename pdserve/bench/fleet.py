@@ -20,7 +20,7 @@ from pdserve.bench.tally import Tally
 from pdserve.bench.workload.sessions import sessions
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError, UsageError
-from pdserve.host.spec import python_module
+from pdserve.process.spec import python_module
 
 # About half of what one core can take: 1,000 streams at 40 tokens a second.
 _STREAMS_A_PROCESS = 1000

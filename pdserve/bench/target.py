@@ -12,7 +12,7 @@ from pdserve.bench.client.endpoint import PATHS, Api, Endpoint
 from pdserve.bench.client.reply import explain
 from pdserve.bench.layout import Layout
 from pdserve.errors import NotRunningError, PdserveError, UsageError
-from pdserve.supervisor.status import Status, WorkerStatus
+from pdserve.status.schema import Status, WorkerStatus
 
 KEY_FIX = "Set OPENAI_API_KEY, or give --api-key."
 _LISTED = 10
@@ -52,7 +52,7 @@ def at_url(url: str, model: str | None, key: str | None) -> Target:
 
 def running(name: str | None, model: str | None, key: str | None) -> Target:
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     fix = "Start one with `pdserve up FILE`, or give --url."
     try:

@@ -17,7 +17,7 @@ def run(
     """
     from pdserve.cli import changing, loading
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     admin = remote.client(Store.find(name))
     topology = loading.read_for(file, admin.status(), env or [])

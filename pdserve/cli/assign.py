@@ -9,7 +9,7 @@ from pdserve.cli.role_flags import role_flags
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.supervisor.status import Status
+    from pdserve.status.schema import Status
 
 
 @role_flags(before="tp")
@@ -40,7 +40,7 @@ def run(
     """
     from pdserve.cli import changing, render
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     counts["direct"] = direct
     given = {role: count for role, count in counts.items() if count is not None}

@@ -10,7 +10,7 @@ from pdserve.cli import render
 from pdserve.cli.options import print_json
 from pdserve.cli.progress import write
 from pdserve.errors import PdserveError
-from pdserve.supervisor.status import Change
+from pdserve.status.schema import Change
 
 
 class Ask(Protocol):

@@ -16,9 +16,9 @@ from pdserve.cli import doctor_work as work
 from pdserve.diagnosis import bundle, scan, sources
 from pdserve.diagnosis.redaction import redact
 from pdserve.errors import NotRunningError, PdserveError, UsageError
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.spec import ProcessSpec
 from pdserve.sizing import cache
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 _PACKAGES = re.compile(r"sgl|smg|nixl|mooncake|torch|flashinfer|transformers|triton|hugging|nvidia")
 _VARIABLES = ("SGLANG_", "MC_", "MOONCAKE_", "UCX_", "NIXL_", "NCCL_", "CUDA_", "PYTORCH_", "HF_")

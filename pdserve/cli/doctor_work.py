@@ -13,7 +13,7 @@ from pdserve.findings import Finding, Severity
 from pdserve.host import discovery, host_file
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import Subject, summary
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 from pdserve.topology.model import Topology
 
 
@@ -82,10 +82,10 @@ def load(inquiry: Inquiry) -> Topology:
 def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], list[Finding]]:
     """With the allocation's own warnings and findings."""
     from pdserve.allocation import allocator, ports
-    from pdserve.supervisor import vetting
+    from pdserve.supervisor.preparation import preflight
 
     made = allocator.dry_run(topology, host)
-    subject = vetting.subject(made, made.workers)
+    subject = preflight.subject(made, made.workers)
     surveyed = host or topology.engine == "sglang"
     inventory = subject.inventory if surveyed else discovery.discover()
     fixed = tuple(ports.fixed_ports(topology, made.router.host))

@@ -13,7 +13,7 @@ def run(
 ) -> None:
     """Finish the requests in flight, then stop a deployment."""
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     try:
         store = Store.find(name)

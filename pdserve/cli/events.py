@@ -10,8 +10,8 @@ def run(follow: Follow = False, name: Name = None, as_json: Json = False) -> Non
     """
     from pdserve.cli import render
     from pdserve.cli.follow import lines
-    from pdserve.supervisor.status import Event
-    from pdserve.supervisor.store import Store
+    from pdserve.status.schema import Event
+    from pdserve.store import Store
 
     store = Store.find(name)
     document = []

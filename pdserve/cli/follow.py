@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pdserve.host.files import LogReader
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 
 def lines(

@@ -12,7 +12,7 @@ from pdserve.topology.loader import load
 from pdserve.topology.model import DEFAULT_GPU_BUDGET, Topology
 
 if TYPE_CHECKING:
-    from pdserve.supervisor.status import Status
+    from pdserve.status.schema import Status
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def run(
 
     from pdserve.cli.follow import lines
     from pdserve.engine.logs import plain
-    from pdserve.supervisor.store import Store, find_process
+    from pdserve.store import Store, find_process
 
     store = Store.find(name)
     files = store.log_files()

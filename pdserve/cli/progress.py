@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pdserve.cli import render
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Event, Status
+from pdserve.status.schema import Event, Status
+from pdserve.status.states import DeploymentState, State
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdserve.supervisor.status import Assignment, Change, Download, Event, Status
+from pdserve.status.schema import Assignment, Change, Download, Event, Status
 from pdserve.tables import aligned
 
 _PAIRS_LISTED = 16

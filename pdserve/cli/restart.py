@@ -16,7 +16,7 @@ def run(
 ) -> None:
     """Drain and restart workers, and wait until they serve again."""
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     if bool(workers) == everyone:
         raise UsageError("either name a worker or give --all\n  `pdserve status` lists them.")

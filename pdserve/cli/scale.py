@@ -23,7 +23,7 @@ def run(
     """Change how many workers a model has. A role that is left out stays as it is."""
     from pdserve.cli import changing
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     if all(count is None for count in counts.values()):
         raise UsageError(f"give {roles.listed('or', '--')}\n  Such as: --prefill 3 --decode 1")

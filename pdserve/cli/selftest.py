@@ -84,7 +84,7 @@ def _line(result: "Result") -> str:
 
 
 def _destination(out: Path | None) -> Path:
-    from pdserve.supervisor.store import home
+    from pdserve.store import home
 
     if out is None:
         home().mkdir(0o700, parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ def run(name: Name = None, watch: Watch = False, as_json: Json = False) -> None:
     """Show a deployment's workers and KV paths."""
     from pdserve.cli import render
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     if watch and as_json:
         raise UsageError(

@@ -5,7 +5,7 @@ from pdserve.errors import PdserveError
 def run(name: Name = None, as_json: Json = False) -> None:
     """Print the bearer token of a deployment's admin port."""
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     store = Store.find(name)
     url = remote.client(store).status().admin_url

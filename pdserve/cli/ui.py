@@ -15,7 +15,7 @@ def run(
     """Open a deployment's dashboard, signed in."""
     from pdserve.cli.watch import MonitorClient
     from pdserve.service import remote
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     store = Store.find(name)
     remote.client(store)

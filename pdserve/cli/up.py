@@ -10,8 +10,8 @@ from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
     from pdserve.service.runner import Start
-    from pdserve.supervisor.status import Status
-    from pdserve.supervisor.store import Store
+    from pdserve.status.schema import Status
+    from pdserve.store import Store
 
 
 def run(
@@ -45,7 +45,7 @@ def run(
     """Start a deployment, prove that it works, and keep it so."""
     from pdserve.cli import loading
     from pdserve.service.runner import Start
-    from pdserve.supervisor.store import Store, name_for
+    from pdserve.store import Store, name_for
 
     overrides = loading.Overrides(device, engine, env or [], waive or [], host_file)
     if file and model is None:

@@ -12,10 +12,10 @@ from rich.text import Text
 from pdserve.admin.client import AdminClient
 from pdserve.cli import render
 from pdserve.errors import NotRunningError, PdserveError
-from pdserve.metrics.traffic import Latency, ModelTraffic, Traffic
 from pdserve.service import remote
-from pdserve.supervisor.status import Event, Status
-from pdserve.supervisor.store import Store
+from pdserve.status.schema import Event, Status
+from pdserve.status.traffic import Latency, ModelTraffic, Traffic
+from pdserve.store import Store
 
 _INTERVAL = 2.0
 _PATIENCE = 6.0  # a scrape, and the wait for another watcher's

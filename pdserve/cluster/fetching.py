@@ -7,9 +7,9 @@ from pdserve.batch.places import is_url, printable
 from pdserve.diagnosis import scan
 from pdserve.engine import model
 from pdserve.errors import StartError, UsageError
-from pdserve.host.process import Child
-from pdserve.host.spec import ProcessSpec, python_module
-from pdserve.supervisor.store import home
+from pdserve.process.handle import Child
+from pdserve.process.spec import ProcessSpec, python_module
+from pdserve.store import home
 from pdserve.topology.model import SingleNodeTopology
 
 

@@ -18,7 +18,7 @@ from pdserve.cluster.documents import Document, Wish
 from pdserve.cluster.replica import Replica
 from pdserve.cluster.shape import Shape, shape_for
 from pdserve.errors import PdserveError, UsageError
-from pdserve.supervisor.tasks import first_of
+from pdserve.process.tasks import first_of
 from pdserve.topology.model import http_url
 
 try:

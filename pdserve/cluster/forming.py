@@ -24,9 +24,9 @@ from pdserve.cluster.node import MARK
 from pdserve.engine import logs
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host.files import LogReader, write_atomically
-from pdserve.host.process import Child
-from pdserve.host.spec import ProcessSpec, python_module
-from pdserve.supervisor.tasks import first_of
+from pdserve.process.handle import Child
+from pdserve.process.spec import ProcessSpec, python_module
+from pdserve.process.tasks import first_of
 
 _ENV = connection.SETTINGS | {"RAY_AUTH_MODE": "token"}
 _STARTED = "Ray runtime started"

@@ -15,7 +15,7 @@ from pdserve.cluster.replica import Replica
 from pdserve.cluster.targets import Say, check_models
 from pdserve.errors import UsageError
 from pdserve.host import gpus
-from pdserve.supervisor.tasks import first_of
+from pdserve.process.tasks import first_of
 from pdserve.topology.document import to_document
 from pdserve.topology.loader import load
 from pdserve.topology.model import MAX_GPUS

@@ -20,13 +20,13 @@ from pdserve.engine.client import WorkerClient
 from pdserve.errors import StartError, UsageError
 from pdserve.host import http
 from pdserve.host.files import LogReader
-from pdserve.host.process import Child
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.handle import Child
+from pdserve.process.spec import ProcessSpec
+from pdserve.process.tasks import Background, TroubleError, first_of
+from pdserve.store import Store
 from pdserve.supervisor.current import Current
-from pdserve.supervisor.launcher import Launcher
-from pdserve.supervisor.progress import insist_on_progress
-from pdserve.supervisor.store import Store
-from pdserve.supervisor.tasks import Background, TroubleError, first_of
+from pdserve.supervisor.processes.launcher import Launcher
+from pdserve.supervisor.processes.startup import insist_on_progress
 from pdserve.topology.document import from_document
 from pdserve.topology.model import SingleNodeTopology
 
@@ -137,7 +137,7 @@ async def running(document: Document, place: Place) -> AsyncIterator[Rank]:
         stack.push_async_callback(tasks.close)
         launcher, (id_,) = Launcher(Current(allocation), store, tasks), allocation.workers
         try:
-            launcher.stock_up(serving=False)
+            launcher.preload(serving=False)
             await launcher.prepare(id_, len)
             store.start_log(id_)
             child = await launcher.spawn(allocation.process(id_))

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from pdserve.batch.server import Server
 from pdserve.errors import NotRunningError, PdserveError
-from pdserve.supervisor.states import DeploymentState
-from pdserve.supervisor.status import Status
+from pdserve.status.schema import Status
+from pdserve.status.states import DeploymentState
 
 _OVER = (DeploymentState.FAILED, DeploymentState.STOPPING, DeploymentState.STOPPED)
 _TICK = 1.0

@@ -63,9 +63,9 @@ class Running:
 
     def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
         from pdserve.cluster import serving
+        from pdserve.process.tasks import first_of
         from pdserve.service import remote
-        from pdserve.supervisor.store import Store
-        from pdserve.supervisor.tasks import first_of
+        from pdserve.store import Store
 
         try:
             store = Store.find(self.name)

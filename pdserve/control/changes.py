@@ -9,11 +9,11 @@ import contextlib
 from collections.abc import Collection
 
 from pdserve.control import admission, rollout, router_choice
+from pdserve.control import messages as m
 from pdserve.control.requests import Edit, Rejection, Request
+from pdserve.control.state import ControlState, Observed, Unit
 from pdserve.errors import ChangeError, ConflictError, UsageError
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import ControlState, Observed, Unit
-from pdserve.supervisor.states import DeploymentState, State
+from pdserve.status.states import DeploymentState, State
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.templates import DesiredWorker

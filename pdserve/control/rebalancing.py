@@ -3,11 +3,11 @@
 import contextlib
 
 from pdserve.control import balance, changes
+from pdserve.control import messages as m
 from pdserve.control.requests import Request
+from pdserve.control.state import ControlState, Unit
 from pdserve.errors import UsageError
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import ControlState, Unit
-from pdserve.supervisor.states import State
+from pdserve.status.states import State
 from pdserve.topology.roles import SIDES
 
 

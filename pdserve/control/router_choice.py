@@ -1,8 +1,8 @@
 """Which router should run, and when the running one gives way to it."""
 
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import ControlState
-from pdserve.supervisor.states import State
+from pdserve.control import messages as m
+from pdserve.control.state import ControlState
+from pdserve.status.states import State
 
 
 def steer(state: ControlState) -> list[m.Action]:

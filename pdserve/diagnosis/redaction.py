@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from pdserve.host.spec import MASK
+from pdserve.process.spec import MASK
 
 _WORD = r"(?:token|key|keys|secret|pass(?:word|wd|phrase)?|credentials?|auth(?:orization)?|cookie)"
 _QUOTE = r"""\\?["']"""

@@ -17,7 +17,7 @@ from pdserve.engine import (
 )
 from pdserve.engine.install import Backend
 from pdserve.host.inventory import Inventory
-from pdserve.host.spec import ProcessSpec, no_proxy, python_module
+from pdserve.process.spec import ProcessSpec, no_proxy, python_module
 from pdserve.sizing import capability, staging
 from pdserve.topology import reserved
 from pdserve.topology.model import AUTO, Role, SingleNodeTopology, WorkerSpec

@@ -16,7 +16,7 @@ from typing import Any
 from pdserve._version import __version__
 from pdserve.errors import PdserveError
 from pdserve.host import files
-from pdserve.host.spec import python_module
+from pdserve.process.spec import python_module
 
 _FORMAT = 2
 _TIMEOUT = 180

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from pdserve.engine import inspection
-from pdserve.host.spec import search_path
+from pdserve.process.spec import search_path
 from pdserve.topology.model import SingleNodeTopology
 
 Backend = Literal["nixl", "mooncake"]

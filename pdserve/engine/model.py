@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pdserve.engine.command import Launch
 from pdserve.errors import PdserveError, UsageError
-from pdserve.host.spec import ProcessSpec, python_module
+from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.topology import reserved
 from pdserve.topology.model import SingleNodeTopology
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from pdserve.host.inventory import Gpu, Inventory, Link, RdmaDevice
-from pdserve.host.seating import DISTANCE
+from pdserve.host.placement_search import DISTANCE
 
 
 def nearest_nics(inventory: Inventory, gpu_ids: Collection[int]) -> dict[int, str]:

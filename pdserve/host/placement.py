@@ -9,10 +9,10 @@ from pdserve.errors import UsageError
 from pdserve.host import reasons
 from pdserve.host.inventory import Inventory
 from pdserve.host.nics import nearest_nics
-from pdserve.host.seating import Group, Host, Party, Search, turns
+from pdserve.host.placement_search import Demand, GpuGraph, Group, Search, turns
 from pdserve.topology.model import Role
 
-__all__ = ["NoRoomError", "Seat", "Want", "nearest_nics", "place"]
+__all__ = ["NoRoomError", "Placement", "PlacementRequest", "nearest_nics", "place"]
 
 _PEERS = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
 
@@ -22,7 +22,7 @@ class NoRoomError(UsageError):
 
 
 @dataclass(frozen=True)
-class Want:
+class PlacementRequest:
     id: str
     model: str
     role: Role
@@ -31,7 +31,7 @@ class Want:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     gpu_ids: tuple[int, ...]
     why: str
     warnings: tuple[str, ...] = ()
@@ -39,18 +39,18 @@ class Seat:
 
 def place(
     inventory: Inventory,
-    wants: Sequence[Want],
+    wants: Sequence[PlacementRequest],
     *,
     allowed: Collection[int],
-    held: Sequence[Want] = (),
+    held: Sequence[PlacementRequest] = (),
     share: bool = False,
-) -> dict[str, Seat]:
-    """A seat for each want, in their order.
+) -> dict[str, Placement]:
+    """A placement for each want, in their order.
 
     `allowed` are the ids within the budget. `held` are our own running workers: their cards are
     taken, and the memory in use on them is not a stranger's.
     """
-    host = Host(inventory.gpus, ours={card for want in held for card in want.gpu_ids or ()})
+    host = GpuGraph(inventory.gpus, ours={card for want in held for card in want.gpu_ids or ()})
     cards = sorted(set(allowed))
     groups = _assign(host, wants, cards, held, share)
     everyone = [*held, *(replace(want, gpu_ids=groups[want.id]) for want in wants)]
@@ -59,18 +59,18 @@ def place(
         for card in want.gpu_ids or ():
             tenants[card].append(want.id)
         if want.gpu_ids and host.gpus.keys() >= set(want.gpu_ids):
-            sides[_party(want).side].setdefault(want.gpu_ids, want.id)
+            sides[_demand(want).side].setdefault(want.gpu_ids, want.id)
     better = _better(host, wants, cards, held, share)
     avoided = sorted(host.busy.intersection(cards) - tenants.keys())
 
-    def seat(want: Want) -> Seat:
+    def placement(want: PlacementRequest) -> Placement:
         group = groups[want.id]
         why = ["as given"] if want.gpu_ids else []
         warnings = []
         if missing := [card for card in group if card not in host.gpus]:
             warnings += [f"this host has no {reasons.named(missing)}"] if host.gpus else []
         else:
-            why += reasons.merits(host, group, sides[_party(want).peers])
+            why += reasons.merits(host, group, sides[_demand(want).peers])
             warnings += reasons.faults(host, group)
         if other := better.get(want.id):
             path = f", {reasons.joined(host, other)}" if len(other) > 1 else ""
@@ -84,24 +84,28 @@ def place(
             why.append(f"shared with {mates[0] if len(mates) == 1 else f'{len(mates)} workers'}")
         if avoided and not want.gpu_ids:
             why.append(f"avoids busy {reasons.named(avoided)}")
-        return Seat(group, "; ".join(why) or "next free in order", tuple(warnings))
+        return Placement(group, "; ".join(why) or "next free in order", tuple(warnings))
 
-    return {want.id: seat(want) for want in wants}
+    return {want.id: placement(want) for want in wants}
 
 
-def _party(want: Want) -> Party:
+def _demand(want: PlacementRequest) -> Demand:
     peer = _PEERS.get(want.role)
-    return Party(want.tp, (want.model, want.role), (want.model, peer) if peer else None)
+    return Demand(want.tp, (want.model, want.role), (want.model, peer) if peer else None)
 
 
 def _assign(
-    host: Host, wants: Sequence[Want], cards: list[int], held: Sequence[Want], share: bool
+    host: GpuGraph,
+    wants: Sequence[PlacementRequest],
+    cards: list[int],
+    held: Sequence[PlacementRequest],
+    share: bool,
 ) -> dict[str, Group]:
-    seated = [(_party(want), want.gpu_ids) for want in (*held, *wants) if want.gpu_ids]
-    load = Counter(card for _, group in seated for card in group)
+    placed = [(_demand(want), want.gpu_ids) for want in (*held, *wants) if want.gpu_ids]
+    load = Counter(card for _, group in placed for card in group)
     open_ = [want for want in wants if not want.gpu_ids]
-    parties = [_party(want) for want in open_]
-    need = sum(party.tp for party in parties)
+    demands = [_demand(want) for want in open_]
+    need = sum(demand.tp for demand in demands)
     if share and open_:
         widest = max(open_, key=lambda want: want.tp)
         if widest.tp > len(cards):
@@ -115,11 +119,11 @@ def _assign(
         cards = next(each for each in (idle, usable, cards) if len(each) >= widest.tp)
     free = [card for card in cards if not load[card]]
     if need <= len(free):
-        groups = _apart(host, parties, free, seated)
+        groups = _apart(host, demands, free, placed)
     elif share:
-        groups = _shared(host, parties, cards, seated)
+        groups = _shared(host, demands, cards, placed)
     else:
-        counts = Counter(party.tp for party in parties)
+        counts = Counter(demand.tp for demand in demands)
         terms = " + ".join(f"{count} x tp {tp}" for tp, count in counts.items())
         raise NoRoomError(
             f"the workers need {need} GPUs ({terms}), but {len(free)} are free: "
@@ -131,53 +135,57 @@ def _assign(
 
 
 def _apart(
-    host: Host, parties: list[Party], free: list[int], seated: list[tuple[Party, Group]]
+    host: GpuGraph, demands: list[Demand], free: list[int], placed: list[tuple[Demand, Group]]
 ) -> list[Group]:
-    need = sum(party.tp for party in parties)
+    need = sum(demand.tp for demand in demands)
     known = [card for card in free if card in host.gpus]
-    if not parties or len(known) < need:
-        return list(_in_order(parties, known + [card for card in free if card not in host.gpus]))
+    if not demands or len(known) < need:
+        return list(_in_order(demands, known + [card for card in free if card not in host.gpus]))
     idle = [card for card in known if card not in host.busy]
     known = idle if len(idle) >= need else known
-    if host.alike(known, {card for _, group in seated for card in group if card in host.gpus}):
-        return list(_in_order(parties, known))
-    order = [parties[index] for index in turns(parties)]
+    if host.alike(known, {card for _, group in placed for card in group if card in host.gpus}):
+        return list(_in_order(demands, known))
+    order = [demands[index] for index in turns(demands)]
     found = defaultdict(list)
-    for party, group in zip(order, Search(host, seated).run(order, known), strict=True):
-        found[party].append(group)
-    ascending = {party: iter(sorted(groups)) for party, groups in found.items()}
-    return [next(ascending[party]) for party in parties]
+    for demand, group in zip(order, Search(host, placed).run(order, known), strict=True):
+        found[demand].append(group)
+    ascending = {demand: iter(sorted(groups)) for demand, groups in found.items()}
+    return [next(ascending[demand]) for demand in demands]
 
 
-def _in_order(parties: list[Party], cards: list[int]) -> Iterator[Group]:
+def _in_order(demands: list[Demand], cards: list[int]) -> Iterator[Group]:
     remaining = iter(cards)
-    return (tuple(itertools.islice(remaining, party.tp)) for party in parties)
+    return (tuple(itertools.islice(remaining, demand.tp)) for demand in demands)
 
 
 def _shared(
-    host: Host, parties: list[Party], cards: list[int], seated: list[tuple[Party, Group]]
+    host: GpuGraph, demands: list[Demand], cards: list[int], placed: list[tuple[Demand, Group]]
 ) -> list[Group]:
     """Each worker takes the cards with the fewest ranks, and the best of them if there is a tie."""
-    load = dict.fromkeys(cards, 0) | Counter(card for _, group in seated for card in group)
-    search = Search(host, seated) if host.gpus.keys() >= set(cards) else None
+    load = dict.fromkeys(cards, 0) | Counter(card for _, group in placed for card in group)
+    search = Search(host, placed) if host.gpus.keys() >= set(cards) else None
     groups: dict[int, Group] = {}
-    for index in turns(parties):
-        party = parties[index]
+    for index in turns(demands):
+        demand = demands[index]
         ranked = sorted(cards, key=load.__getitem__)
-        group = tuple(sorted(ranked[: party.tp]))
+        group = tuple(sorted(ranked[: demand.tp]))
         if search:
-            level = load[ranked[party.tp - 1]]
+            level = load[ranked[demand.tp - 1]]
             given = tuple(card for card in group if load[card] < level)
-            _, group = search.options(party, [c for c in ranked if load[c] == level], given)[0]
-            search.seat(party, group)
+            _, group = search.options(demand, [c for c in ranked if load[c] == level], given)[0]
+            search.occupy(demand, group)
         for card in group:
             load[card] += 1
         groups[index] = group
-    return [groups[index] for index in range(len(parties))]
+    return [groups[index] for index in range(len(demands))]
 
 
 def _better(
-    host: Host, wants: Sequence[Want], cards: list[int], held: Sequence[Want], share: bool
+    host: GpuGraph,
+    wants: Sequence[PlacementRequest],
+    cards: list[int],
+    held: Sequence[PlacementRequest],
+    share: bool,
 ) -> dict[str, Group]:
     """Where those with poor explicit ids would sit if no ids were given."""
 

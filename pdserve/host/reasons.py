@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from pdserve.host.inventory import Link
-from pdserve.host.seating import DISTANCE, Group, Host, link
+from pdserve.host.placement_search import DISTANCE, GpuGraph, Group, link
 
 _PATHS = {
     Link.NVLINK: "NVLink",
@@ -22,16 +22,16 @@ def named(group: Iterable[int]) -> str:
     return f"GPU{'s' * (len(ids) > 1)} {', '.join(ids)}"
 
 
-def _slowest(host: Host, pairs: Iterable[tuple[int, int]]) -> Link:
+def _slowest(host: GpuGraph, pairs: Iterable[tuple[int, int]]) -> Link:
     links = (link(host.gpus[a], host.gpus[b]) for a, b in pairs if a != b)
     return max(links, key=DISTANCE.__getitem__, default=Link.UNKNOWN)
 
 
-def joined(host: Host, group: Group) -> str:
+def joined(host: GpuGraph, group: Group) -> str:
     return f"joined by {_PATHS[_slowest(host, itertools.combinations(group, 2))]}"
 
 
-def merits(host: Host, group: Group, peers: Mapping[Group, str]) -> Iterator[str]:
+def merits(host: GpuGraph, group: Group, peers: Mapping[Group, str]) -> Iterator[str]:
     """`peers` are the workers that it exchanges KV with, by their cards."""
     kinds = {host.kind[card] for card in group}
     if len(kinds) == 1 and len(set(host.kind.values())) > 1:
@@ -45,7 +45,7 @@ def merits(host: Host, group: Group, peers: Mapping[Group, str]) -> Iterator[str
             yield f"reaches {peers[nearest]} by {_PATHS[path]}"
 
 
-def faults(host: Host, group: Group) -> Iterator[str]:
+def faults(host: GpuGraph, group: Group) -> Iterator[str]:
     for gpu in map(host.gpus.__getitem__, group):
         if gpu.id in host.busy:
             by = ", ".join(map(str, gpu.holders[:3])) or "another process"

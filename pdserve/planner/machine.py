@@ -70,7 +70,10 @@ class Pool:
         if tp not in self._groups:
             found = [self.ids[at : at + tp] for at in range(0, len(self.ids) - tp + 1, tp)]
             if tp > 1 and not self.is_uniform:
-                wants = [placement.Want(str(n), "", Role.DIRECT, tp) for n in range(len(found))]
+                wants = [
+                    placement.PlacementRequest(str(n), "", Role.DIRECT, tp)
+                    for n in range(len(found))
+                ]
                 seats = placement.place(self.inventory, wants, allowed=self.ids)
                 found = [seat.gpu_ids for seat in seats.values()]
             self._groups[tp] = sorted(

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pdserve import store
 from pdserve.planner import cards
 from pdserve.planner.demand import MAX_TOKENS
 from pdserve.planner.machine import MAX_CARDS, Pool
 from pdserve.planner.options import Layout
 from pdserve.sizing.shape import Shape
-from pdserve.supervisor import store
 
 _READ_LIMIT = 1 << 20
 

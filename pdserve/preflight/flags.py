@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from pdserve.diagnosis.catalogue import finding
 from pdserve.findings import Finding
-from pdserve.host.spec import MASK
+from pdserve.process.spec import MASK
 
 Table = Sequence[Mapping[str, Any]]
 

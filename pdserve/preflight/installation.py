@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pdserve.diagnosis.catalogue import finding
 from pdserve.engine import inspection, install
 from pdserve.findings import Finding, Severity
-from pdserve.host import limits
 from pdserve.host.extras import install_command
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import toolchain
 from pdserve.preflight.subject import Launch, Subject
 from pdserve.preflight.workers import Worker, one_of_each_role
+from pdserve.process import limits
 from pdserve.topology.model import Role
 
 # With these, a worker's Python may find other packages than ours does.

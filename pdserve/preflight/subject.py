@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pdserve.engine.install import Backend
 from pdserve.host.inventory import Inventory
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.spec import ProcessSpec
 from pdserve.topology.model import SingleNodeTopology
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pdserve.host.inventory import Gpu
-from pdserve.host.spec import ProcessSpec
 from pdserve.preflight.subject import Launch, Subject
+from pdserve.process.spec import ProcessSpec
 from pdserve.topology import reserved
 from pdserve.topology.model import Role
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pdserve.host.spec import ProcessSpec, no_proxy, python_module
+from pdserve.process.spec import ProcessSpec, no_proxy, python_module
 from pdserve.topology import reserved
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import LOOPBACK, Topology, worker_host

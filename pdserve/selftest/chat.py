@@ -11,7 +11,7 @@ from pdserve.deployment import Deployment
 from pdserve.errors import PdserveError
 from pdserve.host import http
 from pdserve.selftest import checks
-from pdserve.supervisor.states import State
+from pdserve.status.states import State
 
 _WORDS = ("one", "two", "red", "blue", "cat", "dog", "sun", "sea")  # a token each, with a space
 _TEMPLATE_TOKENS = 64

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from pdserve.deployment import Deployment
 from pdserve.errors import PdserveError
 from pdserve.host import http
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Status
+from pdserve.status.schema import Status
+from pdserve.status.states import DeploymentState, State
 
 _HEALING = 1200.0  # the supervisor gives up on a restart that stalls well before this
 _SOCKETS = 3  # that a split request takes in the router

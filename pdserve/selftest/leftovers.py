@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Collection
 
 from pdserve.errors import PdserveError
-from pdserve.host import discovery, tree
+from pdserve.host import discovery
 from pdserve.host.inventory import Inventory
+from pdserve.process import tree
 
 _PATIENCE = 30.0  # the driver frees memory some time after a process has gone
 _NOISE = 128 << 20  # less than one CUDA context

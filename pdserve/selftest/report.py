@@ -14,10 +14,10 @@ from pdserve.diagnosis.redaction import redact
 from pdserve.engine.logs import plain
 from pdserve.host import files, host_file
 from pdserve.host.inventory import Inventory
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.spec import ProcessSpec
 from pdserve.selftest.cases import Case
-from pdserve.supervisor.status import Status
-from pdserve.supervisor.store import Store
+from pdserve.status.schema import Status
+from pdserve.store import Store
 from pdserve.topology.document import to_document
 
 Outcome = Literal["passed", "failed", "skipped"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pdserve.engine.client import Generation, WorkerClient
 from pdserve.errors import PdserveError
 from pdserve.host import http
-from pdserve.supervisor.probes import make_prompt, text_error
+from pdserve.supervisor.health.probes import make_prompt, text_error
 
 TOKENS = 8
 _PATIENCE = 600.0

@@ -19,11 +19,11 @@ from typing import Any
 
 from pdserve.admin import wire
 from pdserve.errors import PdserveError, StartError
-from pdserve.host.spec import python_module
+from pdserve.process.spec import python_module
 from pdserve.service.runner import Runner, Start
+from pdserve.status.schema import Event, Status
+from pdserve.store import Store
 from pdserve.supervisor.publisher import Listener
-from pdserve.supervisor.status import Event, Status
-from pdserve.supervisor.store import Store
 
 
 def launch(start: Start, store: Store, listener: Listener) -> Status:

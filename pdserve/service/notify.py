@@ -6,8 +6,8 @@ import os
 import socket
 from collections.abc import AsyncIterator
 
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Status
+from pdserve.status.schema import Status
+from pdserve.status.states import DeploymentState, State
 
 _BEAT = 10.0
 _EXTENSION = "EXTEND_TIMEOUT_USEC=120000000"

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from pdserve.admin.client import AdminClient
 from pdserve.errors import NotRunningError, PdserveError
-from pdserve.host import tree
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Status
-from pdserve.supervisor.store import Store
+from pdserve.process import tree
+from pdserve.status.schema import Status
+from pdserve.status.states import DeploymentState, State
+from pdserve.store import Store
 
 T = TypeVar("T")
 

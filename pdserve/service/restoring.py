@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pdserve.errors import StartError, UsageError
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.difference import differences
 from pdserve.topology.model import Topology

@@ -12,16 +12,17 @@ from pathlib import Path
 from pdserve.admin import server
 from pdserve.allocation.allocation import Allocation
 from pdserve.allocation.allocator import Allocator, allocate
+from pdserve.control.messages import Stop, StopRequested
+from pdserve.control.state import ControlState
 from pdserve.errors import StartError
-from pdserve.host import http, tree
+from pdserve.host import http
+from pdserve.process import tree
 from pdserve.service import notify, restoring
+from pdserve.status.schema import Event, Status
+from pdserve.status.states import DeploymentState
+from pdserve.store import Store
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.messages import Stop, StopRequested
 from pdserve.supervisor.publisher import Listener
-from pdserve.supervisor.state import ControlState
-from pdserve.supervisor.states import DeploymentState
-from pdserve.supervisor.status import Event, Status
-from pdserve.supervisor.store import Store
 from pdserve.topology.model import Topology
 
 _EARLY = "the deployment was stopped before it was ready"

@@ -1,1 +1,1 @@
-"""Runs a deployment. `reconcile` decides, `loop` acts, and docs/architecture.md has the map."""
+"""Carries out the actions of `control`, and reports what happens as events."""

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from pdserve.supervisor.messages import Save
-from pdserve.supervisor.store import Store
+from pdserve.control.messages import Save
+from pdserve.store import Store
 
 
 class AssignmentWriter:

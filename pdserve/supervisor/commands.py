@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from pdserve.control import changes, rollout
+from pdserve.control.messages import RestartRequested
 from pdserve.control.requests import Edit, Rejection, Request
 from pdserve.diagnosis import catalogue
 from pdserve.errors import ChangeError, ConflictError, PdserveError, UsageError
+from pdserve.status.schema import Assignment, Assignments, Change
+from pdserve.status.states import DeploymentState, State
+from pdserve.store import find_process
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.messages import RestartRequested
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Assignment, Assignments, Change
-from pdserve.supervisor.store import find_process
 from pdserve.topology import templates
 from pdserve.topology.difference import differences
 from pdserve.topology.ids import ROUTER

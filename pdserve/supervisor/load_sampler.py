@@ -9,11 +9,11 @@ from typing import NoReturn
 import aiohttp
 
 from pdserve.control import balance, rebalancing
+from pdserve.control.messages import LoadSampled
+from pdserve.control.state import ControlState
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http
 from pdserve.supervisor.current import Current
-from pdserve.supervisor.messages import LoadSampled
-from pdserve.supervisor.state import ControlState
 from pdserve.topology.model import Topology
 from pdserve.topology.roles import SIDES
 

@@ -11,31 +11,31 @@ import aiohttp
 from pdserve.allocation import host_facts
 from pdserve.allocation.allocation import Allocation
 from pdserve.allocation.allocator import Allocator
+from pdserve.control import messages as m
+from pdserve.control.reconcile import reconcile
 from pdserve.control.reducer import reduce
 from pdserve.control.requests import Request
+from pdserve.control.state import ControlState, Transition
 from pdserve.findings import Finding
-from pdserve.host.tree import Identity
-from pdserve.supervisor import messages as m
+from pdserve.process.tasks import Background
+from pdserve.process.tree import Identity
+from pdserve.status.schema import Status
+from pdserve.status.states import DeploymentState, State
+from pdserve.store import Store
 from pdserve.supervisor import report
 from pdserve.supervisor.assignment_writer import AssignmentWriter
-from pdserve.supervisor.crew import Crew
 from pdserve.supervisor.current import Current
-from pdserve.supervisor.diagnosing import Diagnoser
-from pdserve.supervisor.launcher import Launcher
-from pdserve.supervisor.lives import Context
+from pdserve.supervisor.diagnoser import Diagnoser
+from pdserve.supervisor.health.probe_scheduler import ProbeScheduler
+from pdserve.supervisor.health.probes import Prober
+from pdserve.supervisor.health.transports import Transports
 from pdserve.supervisor.load_sampler import sample_loads
-from pdserve.supervisor.patrol import Patrol
-from pdserve.supervisor.preparing import Preparer
-from pdserve.supervisor.probes import Prober
+from pdserve.supervisor.preparation.preparer import Preparer
+from pdserve.supervisor.processes.launcher import Launcher
+from pdserve.supervisor.processes.monitor import Services
+from pdserve.supervisor.processes.router_sync import RouterSync
+from pdserve.supervisor.processes.table import ProcessTable
 from pdserve.supervisor.publisher import Listener, Publisher
-from pdserve.supervisor.reconcile import reconcile
-from pdserve.supervisor.roster import Roster
-from pdserve.supervisor.state import ControlState, Transition
-from pdserve.supervisor.states import DeploymentState, State
-from pdserve.supervisor.status import Status
-from pdserve.supervisor.store import Store
-from pdserve.supervisor.tasks import Background
-from pdserve.supervisor.transports import Transports
 from pdserve.supervisor.waiters import Answer, Waiters
 from pdserve.topology.model import SingleNodeTopology
 
@@ -63,7 +63,7 @@ class Loop:
         self.warn = self.publisher.warn
         self.assignment_writer = AssignmentWriter(store, self.warn)
         self._waiters = Waiters()
-        self._crew = Crew(self._tasks)
+        self._table = ProcessTable(self._tasks)
         self._newcomers: list[str] = []
         self._over = False
         self._launcher = Launcher(current, store, self._tasks)
@@ -72,21 +72,21 @@ class Loop:
         self._findings: list[Finding] = []  # of a failed start
         self.diagnoses: dict[str, asyncio.Task[Finding | None]] = {}  # of each one's last fault
         self._transports = Transports(current, store)
-        self._context = Context(
+        self._services = Services(
             current,
             self._renew,
             store,
             self._launcher,
-            Roster(current),
+            RouterSync(current),
             self._transports,
             session,
             post,
             self.warn,
             self.publisher.changed,
-            self._crew.see_out,
+            self._table.let_finish,
         )
-        prober = Prober(current, session, self._context.pulses, self._transports, self.warn)
-        self._patrol = Patrol(self.observed, prober, self._tasks, post)
+        prober = Prober(current, session, self._services.liveness, self._transports, self.warn)
+        self._probes = ProbeScheduler(self.observed, prober, self._tasks, post)
         for id_ in allocation.workers:
             self._announce(id_)
 
@@ -118,7 +118,7 @@ class Loop:
 
     def status(self) -> Status:
         extras = report.Extras(
-            phases={id_: life.phase for id_, life in self._crew.lives.items()},
+            phases={id_: life.phase for id_, life in self._table.lives.items()},
             download=self._preparer.download,
             admin_url=self.admin_url,
             over=self._over,
@@ -130,14 +130,14 @@ class Loop:
         return report.status(self.observed, self.allocation, self.store, extras)
 
     def _processes(self) -> list[Identity]:
-        children = self._crew.children + self._launcher.children
+        children = self._table.children + self._launcher.children
         return [known for child in children for known in child.known]
 
     async def run(self) -> None:
         """Returns once it has stopped, and nothing of it runs."""
-        self.publisher.journal(Transition("deployment", DeploymentState.STARTING, ""))
+        self.publisher.record(Transition("deployment", DeploymentState.STARTING, ""))
         publishing = asyncio.create_task(self.publisher.run())
-        self._tasks.run(self._patrol.go_rounds(self._current))
+        self._tasks.run(self._probes.run_rounds(self._current))
         self._tasks.run(sample_loads(self.state, self._current, self._session, self.post))
         self._tasks.run(self._count_gpus())
         try:
@@ -152,7 +152,7 @@ class Loop:
         finally:
             self._waiters.abandon(self.state.changes)
             await self._tasks.close()
-            await self._crew.close()
+            await self._table.close()
             await self.assignment_writer.flush()
             self.observed.finished = self._over = True
             self.publisher.changed()
@@ -185,14 +185,14 @@ class Loop:
                 self._follow_goal()
                 self._carry_out(action)
         if self._newcomers:
-            self._launcher.stock_up(serving=False)
+            self._launcher.preload(serving=False)
             self._preparer.begin(self._newcomers)
             self._newcomers = []
         if was_changing and not changes.active:
-            self._launcher.stock_up(serving=True)
-        self._patrol.cancel_outdated()
-        while observed.journal:
-            self.publisher.journal(observed.journal.pop(0))
+            self._launcher.preload(serving=True)
+        self._probes.cancel_outdated()
+        while observed.outbox:
+            self.publisher.record(observed.outbox.pop(0))
 
     def _follow_goal(self) -> None:
         old, goal, only = (
@@ -213,17 +213,17 @@ class Loop:
                 peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
                 self.diagnoses[id_] = self._tasks.run(self._diagnose(id_, peers, cause))
             case m.Start(id_):
-                self._crew.start(self._context, id_, self.observed.units[id_].life)
+                self._table.start(self._services, id_, self.observed.units[id_].life)
             case m.Terminate(id_):
-                self._crew.lives[id_].terminate(hand_over=action.hand_over)
+                self._table.lives[id_].terminate(hand_over=action.hand_over)
             case m.Kill(id_):
-                self._crew.lives[id_].kill()
+                self._table.lives[id_].kill()
             case m.Probe(path):
-                self._patrol.probe(path)
+                self._probes.probe(path)
             case m.Route(workers):
-                self._context.roster.want(workers)
+                self._services.router_sync.want(workers)
             case m.Declare(DeploymentState.READY):
-                self._launcher.stock_up(serving=True)
+                self._launcher.preload(serving=True)
             case m.Allocate():
                 self._allocate(action)
             case m.Forget(id_):
@@ -251,8 +251,8 @@ class Loop:
         )
         reduce(self.state, event, time.monotonic())
         if successor_of:
-            self._crew.name_heir(id_, successor_of)
-            self._launcher.stock_up(serving=False)
+            self._table.name_successor(id_, successor_of)
+            self._launcher.preload(serving=False)
         else:
             self._newcomers.append(id_)
 
@@ -264,15 +264,15 @@ class Loop:
 
     async def _diagnose(self, id_: str, peers: list[str], cause: str) -> Finding | None:
         for found in await self._diagnoser.restart([id_, *peers], cause):
-            self.publisher.journal(Transition(id_, "diagnosis", str(found).removeprefix("error ")))
+            self.publisher.record(Transition(id_, "diagnosis", str(found).removeprefix("error ")))
             return found
         return None
 
     def _forget(self, id_: str) -> None:
         self._newcomers = [each for each in self._newcomers if each != id_]
-        self._transports.witnesses.pop(id_, None)
+        self._transports.logs.pop(id_, None)
         self._preparer.forget(id_)
-        self._crew.forget(id_)
+        self._table.forget(id_)
         self._current.replace(self._allocator.remove(self.allocation, id_))
 
     def _take_host(self, host: host_facts.HostFacts) -> None:

@@ -6,10 +6,10 @@ It runs beside the loop, so that a slow or full disk delays no decision.
 import asyncio
 from collections.abc import Callable, Sequence
 
-from pdserve.host.tree import Identity
-from pdserve.supervisor.state import Transition
-from pdserve.supervisor.status import Event, Status
-from pdserve.supervisor.store import Store
+from pdserve.control.state import Transition
+from pdserve.process.tree import Identity
+from pdserve.status.schema import Event, Status
+from pdserve.store import Store
 
 Listener = Callable[[Status, Sequence[Event]], None]  # it must not block
 
@@ -36,12 +36,12 @@ class Publisher:
     def changed(self) -> None:
         self._dirty.set()
 
-    def journal(self, change: Transition) -> None:
+    def record(self, change: Transition) -> None:
         self._events.append(Event.now(change.subject, change.state, change.cause))
         self.changed()
 
     def warn(self, text: str) -> None:
-        self.journal(Transition("deployment", "warning", text))
+        self.record(Transition("deployment", "warning", text))
 
     async def run(self) -> None:
         """Returns after the final status."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdserve.allocation.allocation import Allocation
+from pdserve.control.messages import Path
+from pdserve.control.restarts import last_cause
+from pdserve.control.state import Observed, Unit
 from pdserve.engine.transport import Verdict
 from pdserve.findings import Finding
-from pdserve.supervisor.lifecycle import last_cause
-from pdserve.supervisor.messages import Path
-from pdserve.supervisor.state import Observed, Unit
-from pdserve.supervisor.states import State
-from pdserve.supervisor.status import (
+from pdserve.status.schema import (
     Download,
     ModelStatus,
     PairStatus,
@@ -20,7 +19,8 @@ from pdserve.supervisor.status import (
     Status,
     WorkerStatus,
 )
-from pdserve.supervisor.store import Store
+from pdserve.status.states import State
+from pdserve.store import Store
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Role
 

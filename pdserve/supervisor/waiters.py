@@ -3,8 +3,8 @@
 import asyncio
 
 from pdserve.control.requests import Rejection, Request
+from pdserve.control.state import ChangeLog
 from pdserve.errors import PdserveError
-from pdserve.supervisor.state import ChangeLog
 
 Answer = Rejection | PdserveError | None  # None: it is done
 

@@ -8,7 +8,7 @@ from monitoring import ALERTS, promtool, queries
 from ruamel.yaml import YAML
 from support import ROOT
 
-from pdserve.metrics.series import OWN
+from pdserve.admin.metrics.series import OWN
 
 pytestmark = pytest.mark.slow
 

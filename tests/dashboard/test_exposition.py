@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monitoring import assert_well_formed
 
-from pdserve.metrics import exposition
+from pdserve.admin.metrics import exposition
 
 WORKER = """\
 # HELP a_seconds How long.

@@ -9,7 +9,7 @@ import pytest
 from monitoring import admin_get, assert_well_formed, named_series, value
 from support import complete, http, serve, steady_load, wait_for, worker
 
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from support import ROOT, restarts, serve
 
 from pdserve.cli.watch import MonitorClient
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 pytestmark = pytest.mark.slow
 

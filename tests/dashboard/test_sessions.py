@@ -1,4 +1,4 @@
-from pdserve.dashboard.sessions import CODE_SECONDS, Sessions
+from pdserve.admin.dashboard.sessions import CODE_SECONDS, Sessions
 
 
 def test_a_code_works_once_and_is_no_session_itself():

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from pdserve.metrics import window
-from pdserve.metrics.scrape import Answer
+from pdserve.admin.metrics import window
+from pdserve.admin.metrics.scrape import Answer
 from pdserve.status.load import Load
 from pdserve.topology.model import Role
 

@@ -12,9 +12,9 @@ from doctoring import CONFIG, host, launch, model, verdicts, with_gpus
 
 from pdserve.engine import inspection, install
 from pdserve.errors import TopologyError
-from pdserve.host import limits
 from pdserve.host.inventory import Inventory, RdmaDevice, RdmaPort
 from pdserve.preflight import Subject, check, toolchain
+from pdserve.process import limits
 
 E, W, INFO = "error", "warning", "info"
 MOONCAKE = {"transfer": {"backend": "mooncake"}}

@@ -11,8 +11,8 @@ import psutil
 import pytest
 from gpu_rig import ENVIRONMENT, PEER, eventually, survey
 
-from pdserve.host.process import Child
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.handle import Child
+from pdserve.process.spec import ProcessSpec
 
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 

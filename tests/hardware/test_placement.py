@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pdserve.host import host_file
 from pdserve.host.inventory import Gpu, Holder, Inventory, Link, RdmaDevice, RdmaPort
-from pdserve.host.placement import NoRoomError, Want, nearest_nics, place
-from pdserve.host.seating import DISTANCE, Host
+from pdserve.host.placement import NoRoomError, PlacementRequest, nearest_nics, place
+from pdserve.host.placement_search import DISTANCE, Host
 from pdserve.topology.model import Role
 
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "x": Role.DIRECT}
@@ -23,7 +23,9 @@ def example(name):
 def wants(text, model="m"):
     """As "p2 d2": a role's letter, then its TP size."""
     words = enumerate(text.split())
-    return [Want(f"{model}{i}", model, ROLES[word[0]], int(word[1:])) for i, word in words]
+    return [
+        PlacementRequest(f"{model}{i}", model, ROLES[word[0]], int(word[1:])) for i, word in words
+    ]
 
 
 def build(count, link, **fields):
@@ -69,7 +71,7 @@ def test_narrow_workers_leave_whole_pairs_for_wide_ones():
 
 
 def test_a_lone_worker_takes_the_card_that_has_lost_its_partner():
-    held = [Want("old", "other", Role.DIRECT, 1, (5,))]
+    held = [PlacementRequest("old", "other", Role.DIRECT, 1, (5,))]
     assert ids(example("nvlink-pairs"), wants("x1"), held=held) == [(7,)]
 
 
@@ -86,7 +88,7 @@ def test_a_busy_card_is_used_last_and_names_its_holder():
 
 
 def test_our_own_memory_is_not_a_strangers_and_our_workers_attract():
-    held = [Want("old", "m", Role.PREFILL, 1, (1,))]
+    held = [PlacementRequest("old", "m", Role.PREFILL, 1, (1,))]
     found = seats(example("busy-card"), wants("d4"), held=held, share=True)
     assert (found[0].warnings, "shared with old" in found[0].why) == ((), True)
     assert ids(example("nvlink-pairs"), wants("d1"), held=held) == [(3,)]
@@ -114,7 +116,7 @@ def test_ids_that_the_host_lacks_come_last_with_a_warning():
 
 
 def test_too_few_cards_gives_the_arithmetic():
-    held = [Want("old", "m", Role.PREFILL, 1, (0,))]
+    held = [PlacementRequest("old", "m", Role.PREFILL, 1, (0,))]
     sums = r"need 8 GPUs \(2 x tp 2 \+ 1 x tp 4\), but 7 are free: 8 allowed - 1 taken"
     with pytest.raises(NoRoomError, match=sums):
         place(Inventory(), wants("p2 p2 d4"), allowed=range(8), held=held)
@@ -203,7 +205,7 @@ def test_sharing_is_even_whole_and_repeatable(case, pin):
 @given(st.lists(st.integers(1, 2), min_size=1, max_size=3), st.integers(0, 7))
 def test_equal_cards_are_given_in_order(widths, taken):
     wanted = wants(" ".join(f"{role}{tp}" for role, tp in zip("pdx", widths, strict=False)))
-    wanted.append(Want("pinned", "m", Role.DECODE, 1, (taken,)))
+    wanted.append(PlacementRequest("pinned", "m", Role.DECODE, 1, (taken,)))
     for host in (Inventory(), example("nvswitch")):
         given_out = list(itertools.chain(*ids(host, wanted, allowed=range(8))[:-1]))
         assert given_out == [card for card in range(8) if card != taken][: sum(widths)]

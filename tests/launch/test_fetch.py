@@ -14,9 +14,9 @@ from support import write_topology
 import pdserve
 from pdserve.child.fetch import second_copy
 from pdserve.engine import model
-from pdserve.supervisor.fetching import fetch
-from pdserve.supervisor.store import Store
-from pdserve.supervisor.tasks import TroubleError
+from pdserve.process.tasks import TroubleError
+from pdserve.store import Store
+from pdserve.supervisor.preparation.download import fetch
 
 COMMIT = "c" * 40
 MB = 1 << 20

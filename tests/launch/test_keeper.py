@@ -12,8 +12,8 @@ from support import family, survivors
 
 from pdserve.child.keeper import Log
 from pdserve.host.files import LogReader, write_atomically
-from pdserve.host.process import Child
-from pdserve.host.spec import ProcessSpec
+from pdserve.process.handle import Child
+from pdserve.process.spec import ProcessSpec
 
 DAEMONISE = """
 import os, time
@@ -89,7 +89,7 @@ def test_closing_gives_up_on_what_does_not_end(tmp_path, monkeypatch):
         keeper = psutil.Process(child.pid).parent()
         keeper.suspend()  # it now reports nothing, as when its child is stuck in a driver
         with monkeypatch.context() as patch:
-            patch.setattr("pdserve.host.process.KILL_PATIENCE", 0.1)
+            patch.setattr("pdserve.process.handle.KILL_PATIENCE", 0.1)
             ended = await child.close()
         await child.exited()
         keeper.resume()

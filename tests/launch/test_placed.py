@@ -9,11 +9,11 @@ from support import EXAMPLES, ROOT, write_topology
 import pdserve
 from pdserve.allocation.allocation import Allocation
 from pdserve.allocation.allocator import dry_run
+from pdserve.control import restarts
+from pdserve.control.messages import Start
+from pdserve.control.state import Observed, Unit
 from pdserve.engine.transport import Verdict
-from pdserve.supervisor import lifecycle
 from pdserve.supervisor.current import Current
-from pdserve.supervisor.messages import Start
-from pdserve.supervisor.state import Observed, Unit
 from pdserve.topology import reserved
 
 HOSTS = ROOT / "tests/hosts"
@@ -90,7 +90,7 @@ def test_workers_on_one_card_split_its_memory_and_start_in_turn(plan, tmp_path, 
     observed = Observed(gpus=made.host.supply)
     for id_, each in made.workers.items():
         observed.add(Unit(id_, each.template, each.spec.gpu_ids))
-    assert lifecycle.in_turn(observed, list(map(Start, made.workers))) == [Start("prefill-0")]
+    assert restarts.in_turn(observed, list(map(Start, made.workers))) == [Start("prefill-0")]
 
 
 def test_a_mixture_of_experts_gets_expert_parallelism_unless_it_is_turned_off(plan, tmp_path):
@@ -109,8 +109,8 @@ def test_a_mixture_of_experts_gets_expert_parallelism_unless_it_is_turned_off(pl
 def test_with_force_rdma_a_pair_passes_only_over_rdma(plan, transport):
     import asyncio
 
-    from pdserve.supervisor.messages import Outcome
-    from pdserve.supervisor.probes import Prober
+    from pdserve.control.messages import Outcome
+    from pdserve.supervisor.health.probes import Prober
 
     class Judged:
         async def observe(self, _path, probe):

@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace as Stub
 
-from pdserve.supervisor.lives import Life
+from pdserve.supervisor.processes.monitor import ProcessMonitor
 from pdserve.topology.model import Health
 
 
@@ -17,7 +17,7 @@ def test_an_audit_that_is_cancelled_as_its_answer_arrives_ends():
 
         workers = {"decode-0": Stub(recipe=Stub(model="tiny"))}
         plan = Stub(workers=workers, topology=Stub(health=Health(reconcile=0.001)))
-        life, answered = Life(Stub(plan=plan), "decode-0", 1, None), asyncio.Event()
+        life, answered = ProcessMonitor(Stub(plan=plan), "decode-0", 1, None), asyncio.Event()
         audit = asyncio.create_task(life._audit(Stub(identity=at_once), "weights"))
         await asyncio.wait([audit], timeout=5)
         return audit.cancelled()

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from world import World
 
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.lifecycle import backoff
-from pdserve.supervisor.messages import Stop
-from pdserve.supervisor.routing import patrol_round
+from pdserve.control import messages as m
+from pdserve.control.messages import Stop
+from pdserve.control.restarts import backoff
+from pdserve.control.routing import probe_round
 
 
 def serving(*shape, **options):
@@ -129,7 +129,7 @@ def test_the_router_has_gone_before_any_worker_is_told_to_stop():
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 100))
 def test_each_round_covers_every_worker_and_a_rotation_every_pair(p, d, first):
     prefills, decodes = [f"p{i}" for i in range(p)], [f"d{i}" for i in range(d)]
-    rounds = [patrol_round(prefills, decodes, first + n) for n in range(min(p, d))]
+    rounds = [probe_round(prefills, decodes, first + n) for n in range(min(p, d))]
     for pairs in rounds:
         assert len(pairs) == max(p, d)
         assert {id_ for pair in pairs for id_ in pair} == {*prefills, *decodes}

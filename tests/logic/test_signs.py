@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from pdserve.diagnosis.scan import root_error
 from pdserve.engine import logs
-from pdserve.host.tree import Usage
-from pdserve.supervisor.probes import make_prompt, text_error
-from pdserve.supervisor.progress import Patience
-from pdserve.supervisor.waiting import Wait
+from pdserve.process.tree import Usage
+from pdserve.supervisor.health.probe_timeout import Wait
+from pdserve.supervisor.health.probes import make_prompt, text_error
+from pdserve.supervisor.processes.startup import Patience
 from pdserve.topology.model import Timeouts
 
 

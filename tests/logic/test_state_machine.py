@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from world import BROKEN, World
 
+from pdserve.control import messages as m
 from pdserve.control import rebalancing
 from pdserve.control.balance import Sample
+from pdserve.control.messages import Stop
 from pdserve.errors import ConflictError, UsageError
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.messages import Stop
 from pdserve.topology.roles import SIDES, Role
 
 index = st.integers(0, 20)

@@ -14,6 +14,7 @@ from published_models import MODELS
 from support import ROOT
 
 import pdserve
+from pdserve import store
 from pdserve.errors import UsageError
 from pdserve.host import host_file
 from pdserve.host.inventory import Inventory
@@ -27,7 +28,6 @@ from pdserve.planner.options import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.planner.report import report
 from pdserve.sizing.source import Model, read_model
-from pdserve.supervisor import store
 
 HOSTS = {path.stem: host_file.read(path) for path in sorted((ROOT / "tests/hosts").glob("*.json"))}
 CPU = Inventory(cpus=8, memory_bytes=64 << 30)

@@ -5,7 +5,7 @@ import json
 import pytest
 from support import REAL, serve
 
-from pdserve.supervisor.store import home
+from pdserve.store import home
 
 
 @pytest.fixture

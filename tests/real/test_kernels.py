@@ -13,12 +13,12 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from pdserve.supervisor.plan import Plan
 from support import ROOT, write_topology
 
 import pdserve
 from pdserve.engine import toolkit
 from pdserve.host import discovery, host_file
-from pdserve.supervisor.plan import Plan
 
 PACKAGES = Path(sysconfig.get_path("purelib")).resolve()
 TOOLS = ("sh", "gcc", "g++", "c++", "as", "ld", "which", "uname")

@@ -24,7 +24,7 @@ from support import (
 
 import pdserve
 from pdserve.allocation.allocator import dry_run
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 from pdserve.topology import reserved
 
 PARSE = """

@@ -19,7 +19,7 @@ from support import (
     worker,
 )
 
-from pdserve.host import tree
+from pdserve.process import tree
 
 FLOAT32 = REAL | {"args": ["--dtype", "float32"]}
 

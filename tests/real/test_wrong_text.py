@@ -2,7 +2,7 @@ from pathlib import Path
 
 from support import REAL, causes, complete, restarts, serve, wait_for
 
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 
 def test_bfloat16_raises_no_alarm_and_corrupted_kv_does(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from support import complete, http, serve, wait_for
 
 import pdserve
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 
 KEY = "inference-key-123"
 

@@ -23,7 +23,7 @@ from support import (
 )
 
 import pdserve
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 from pdserve.testing import inject_fault
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 from support import complete, family, serve, survivors, wait_for, wait_until_gone, worker
 
 import pdserve
-from pdserve.supervisor.store import Store
+from pdserve.store import Store
 from pdserve.testing import simulated_topology
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support import complete, family, survivors, wait_for, wait_until_gone
 
-from pdserve.host import tree
+from pdserve.process import tree
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_what_outlives_even_the_keepers_is_swept_by_identity(cli):
 
 
 def test_a_record_from_another_boot_names_nobody(cli):
-    from pdserve.supervisor.store import Store
+    from pdserve.store import Store
 
     with (store := Store("sim")).own():
         store.save("{}", tree.identities([os.getpid()]))

@@ -19,7 +19,7 @@ import pytest
 from support import PDSERVE, ROOT, complete, family, serve, survivors, wait_for
 
 from pdserve.service import notify
-from pdserve.supervisor.status import ProcessStatus, Status
+from pdserve.status.schema import ProcessStatus, Status
 
 UNIT = (ROOT / "launch/pdserve.service").read_text()
 DOCKERFILE = (ROOT / "launch/Dockerfile").read_text()

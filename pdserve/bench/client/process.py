@@ -16,7 +16,7 @@ import uvloop
 from pdserve.bench.client.driver import Driver
 from pdserve.bench.client.messages import Batch, Job
 from pdserve.bench.workload.tokenizer import Tokenizer
-from pdserve.host import limits
+from pdserve.process import limits
 
 _TICK = 0.05
 _TICKS_A_BATCH = 4

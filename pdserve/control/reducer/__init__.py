@@ -1,9 +1,8 @@
 """Enters what has happened, and what has been decided, into the state."""
 
-from pdserve.control.reducer import goal
-from pdserve.supervisor import ledger as processes
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import ControlState
+from pdserve.control import messages as m
+from pdserve.control.reducer import goal, processes
+from pdserve.control.state import ControlState
 
 
 def reduce(state: ControlState, message: m.Event | m.Action, now: float) -> None:

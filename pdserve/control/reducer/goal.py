@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from pdserve.control import balance, changes, rebalancing
+from pdserve.control import messages as m
 from pdserve.control.requests import Request
-from pdserve.supervisor import messages as m
-from pdserve.supervisor.state import ControlState, LoadHistory, Transition, Unit
+from pdserve.control.state import ControlState, LoadHistory, Transition, Unit
 from pdserve.topology.ids import ROUTER
 
 _KEPT_FAILURES = 64
@@ -118,4 +118,4 @@ def _answered(state: ControlState, requests: Collection[Request], now: float) ->
 
 
 def _say(state: ControlState, kind: str, text: str) -> None:
-    state.observed.journal.append(Transition("deployment", kind, text))
+    state.observed.outbox.append(Transition("deployment", kind, text))

@@ -1,0 +1,1 @@
+"""Every route of the admin API, a file for each group."""

@@ -1,0 +1,85 @@
+"""The page's files, and the routes that only it uses. The rest it reads from the admin API."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Body, HTTPException, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from pdserve.admin.dashboard import prompt
+from pdserve.admin.dashboard.sessions import CODE_SECONDS, Sessions
+from pdserve.supervisor.loop import Loop
+from pdserve.topology.ids import ROUTER
+
+_STATIC = Path(__file__).parents[1] / "dashboard" / "static"
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILES = {
+    "/" if file.name == "index.html" else f"/ui/static/{file.name}": file
+    for file in _STATIC.iterdir()
+    if file.suffix in _TYPES
+}
+_HEADERS = {
+    # With trusted types and no policy, the browser itself refuses to parse a string as markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+PUBLIC = (*_FILES, "/ui/session")
+
+
+def router(loop: Loop, sessions: Sessions) -> APIRouter:
+    api = APIRouter(include_in_schema=False)
+
+    @api.get("/")
+    @api.get("/ui/static/{name}")
+    async def static(request: Request) -> Response:
+        if not (file := _FILES.get(request.url.path)):
+            raise HTTPException(404)
+        content = await asyncio.to_thread(file.read_bytes)
+        return Response(content, headers=_HEADERS, media_type=_TYPES[file.suffix])
+
+    @api.post("/admin/link")
+    async def link() -> Response:
+        """A browser sends no fragment to any server, so the code reaches no log."""
+        url = f"{loop.admin_url}/#code={sessions.new_code()}"
+        return JSONResponse({"url": url, "expires_in": CODE_SECONDS})
+
+    @api.post("/ui/session")
+    async def session(code: Annotated[str, Body(embed=True)]) -> Response:
+        if token := sessions.redeem(code):
+            return JSONResponse({"token": token})
+        return JSONResponse({"detail": "This link has been used, or has expired."}, 401)
+
+    @api.get("/ui/gpus")
+    async def gpus() -> Response:
+        host = loop.allocation.host
+        cards = [
+            {
+                "id": gpu.id,
+                "name": gpu.name,
+                "memory_bytes": gpu.memory_bytes,
+                "lost": gpu.id in host.setting.lost,
+                "busy": gpu.busy,
+            }
+            for gpu in host.cards
+        ]
+        return JSONResponse({"gpus": cards})
+
+    @api.post("/ui/prompt")
+    async def try_prompt(body: prompt.Prompt) -> Response:
+        events = prompt.relay(body, loop.allocation.url(ROUTER), loop.allocation.api_key)
+        return StreamingResponse(events, media_type="text/event-stream")
+
+    return api

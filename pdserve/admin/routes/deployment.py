@@ -1,0 +1,160 @@
+"""The routes under /admin."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from pdserve.admin import requests
+from pdserve.admin.guard import by_socket
+from pdserve.control.messages import Stop, StopRequested
+from pdserve.engine.logs import plain
+from pdserve.errors import UsageError
+from pdserve.host.files import last_lines
+from pdserve.status.schema import Assignments, Change, Event, Status
+from pdserve.store import find_process
+from pdserve.supervisor import commands
+from pdserve.supervisor.loop import Loop
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.document import from_document
+from pdserve.topology.model import Topology
+
+Wait = Annotated[bool, Query(description="Answer only once it is done, or has been rolled back.")]
+DryRun = Annotated[bool, Query(description="Say what would happen, and change nothing.")]
+Limit = Annotated[int, Query(ge=0, le=10_000, description="How many of the last.")]
+
+_KEEP_ALIVE = 15.0
+
+
+class Events(BaseModel):
+    events: list[Event]
+
+
+class Lines(BaseModel):
+    id: str
+    lines: list[str]
+
+
+class Stopping(BaseModel):
+    exits: list[int]  # the supervisor's pid, if its process ends with the deployment
+
+
+def router(loop: Loop, *, own_process: bool) -> APIRouter:
+    """Every route is a coroutine, so that it runs on the loop's own thread."""
+    api = APIRouter(prefix="/admin", tags=["admin"], dependencies=[Depends(_refuse_unknown_query)])
+
+    @api.get("/status")
+    async def status() -> Status:
+        """Every process and KV path."""
+        return loop.status()
+
+    @api.get("/assignments")
+    async def assignments() -> Assignments:
+        """Each worker with its model, and each free GPU."""
+        return commands.assignments(loop)
+
+    @api.post("/assign-models")
+    async def assign_models(
+        body: requests.AssignModels, wait: Wait = False, dry_run: DryRun = False
+    ) -> Change:
+        """Load, reshape or unload models, all or none. 409 if they do not fit."""
+        names = [item.model_name for item in body.assignments]
+        return await commands.change(loop, body.edit, "assign", names, wait=wait, dry_run=dry_run)
+
+    @api.post("/scale")
+    async def scale(body: requests.Scale, wait: Wait = False, dry_run: DryRun = False) -> Change:
+        """Change how many workers a model has of each role."""
+        name = body.model_name or commands.only_model(loop)
+        return await commands.change(
+            loop, lambda w: w.scale(name, body.counts), "scale", [name], wait=wait, dry_run=dry_run
+        )
+
+    @api.post("/apply")
+    async def apply(
+        body: requests.Apply, request: Request, wait: Wait = False, dry_run: DryRun = False
+    ) -> Change:
+        """Become this topology, which takes the place of the file and of all assignments."""
+        budget = {"gpu_budget": loop.allocation.topology.total_gpu_budget}
+        topology = from_document(budget | body.topology)
+        if not by_socket(request.scope):
+            _refuse_new_trust(loop.state.desired.spec.file, topology)
+        return await commands.change(
+            loop, lambda _: DeploymentSpec(topology), "apply", None, wait=wait, dry_run=dry_run
+        )
+
+    @api.post("/restart")
+    async def restart(body: requests.Restart) -> Status:
+        """Drain and restart workers in turn. It answers once they serve again."""
+        await commands.restart(loop, body.workers)
+        return loop.status()
+
+    @api.post("/stop")
+    async def stop(body: requests.StopRequest) -> Stopping:
+        """Begin to stop the deployment."""
+        loop.post(StopRequested(Stop.NOW if body.force else Stop.DRAIN))
+        return Stopping(exits=[os.getpid()] if own_process else [])
+
+    @api.get("/events")
+    async def events(limit: Limit = 200) -> Events:
+        """The latest changes of state, oldest first."""
+        found = []
+        for line in await asyncio.to_thread(last_lines, loop.store.events_file, limit):
+            with contextlib.suppress(ValueError):  # torn by a full disk
+                found.append(Event.model_validate_json(line))
+        return Events(events=found)
+
+    @api.get("/events/stream", response_class=StreamingResponse)
+    async def event_stream() -> StreamingResponse:
+        """Server-sent events, from now until the deployment stops."""
+        return StreamingResponse(_stream(loop), media_type="text/event-stream")
+
+    @api.get("/logs/{process:path}")
+    async def logs(process: str, limit: Limit = 200) -> Lines:
+        """The last lines of a worker's log, or the router's."""
+        files = loop.store.log_files()
+        id_ = find_process(process, list(files))
+        lines = await asyncio.to_thread(last_lines, files[id_], limit)
+        return Lines(id=id_, lines=[plain(line[:10_000]) for line in lines])
+
+    return api
+
+
+async def _refuse_unknown_query(request: Request) -> None:
+    """A mistyped `dry_run` must not make the change."""
+    known = [field.alias for field in request.scope["route"].dependant.query_params]
+    if unknown := sorted(set(request.query_params) - set(known)):
+        raise UsageError(f"unknown query key {unknown[0]}\n  Here: {', '.join(known) or 'none'}.")
+
+
+def _refuse_new_trust(old: Topology, new: Topology) -> None:
+    trusted = {model.model_path for model in old.models if model.trust_remote_code}
+    asks = any(m.trust_remote_code and m.model_path not in trusted for m in new.models)
+    if (asks or new.trust_remote_code) and not old.trust_remote_code:
+        raise UsageError(
+            "trust_remote_code cannot be turned on through the port\n"
+            "  Run `pdserve apply` on the host."
+        )
+
+
+async def _stream(loop: Loop) -> AsyncIterator[str]:
+    queue: asyncio.Queue[Event | None] = asyncio.Queue()
+    loop.publisher.subscribers.add(queue)
+    try:
+        yield ": listening\n\n"
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE):
+                    event = await queue.get()
+            except TimeoutError:
+                yield ": still here\n\n"
+                continue
+            if event is None:
+                return
+            yield f"data: {event.model_dump_json()}\n\n"
+    finally:
+        loop.publisher.subscribers.discard(queue)

@@ -1,0 +1,323 @@
+"""Events are what the world reports. Actions are what `reconcile` decides."""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Self
+
+from pdserve.control.balance import Sample
+from pdserve.control.requests import Rejection, Request
+from pdserve.status.gpus import GpuSupply
+from pdserve.status.states import DeploymentState, State
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.model import Role, Topology
+from pdserve.topology.templates import DesiredWorker, Kind, Template, sole_kind
+
+# What a generation crosses: (prefill, decode), (direct,) or (router,).
+Path = tuple[str, ...]
+
+
+class Stop(IntEnum):
+    NO = 0
+    DRAIN = 1
+    NOW = 2
+
+
+class Outcome(Enum):
+    PASSED = auto()
+    BUSY = auto()  # no verdict: it was turned away or timed out behind other work
+    FAILED = auto()  # an error or wrong text, which may yet be a passing one
+    STUCK = auto()  # no answer, with nothing ahead of it
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Preflight is over for these workers, and their model's files are here."""
+
+    ids: frozenset[str]
+    error: str | None = None
+    can_switch: frozenset[str] = frozenset()  # those of them that can change sides in place
+
+
+@dataclass(frozen=True)
+class OfLife:
+    """About one start of one process. Late news of an earlier start is dropped."""
+
+    id: str
+    life: int
+
+
+@dataclass(frozen=True)
+class Spawned(OfLife):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Healthy(OfLife):
+    kv_layout: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Silent(OfLife):
+    """It computes, but its scheduler has stopped turning: a long compile, or a hang."""
+
+    silent: bool
+
+
+@dataclass(frozen=True)
+class Faulted(OfLife):
+    cause: str
+
+
+@dataclass(frozen=True)
+class Gone(OfLife):
+    """Nothing of it runs any more."""
+
+    error: str | None = None  # from its output
+    excerpt: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Listed(OfLife):
+    """The workers to which the router sends traffic."""
+
+    workers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Probed:
+    path: Path
+    epoch: int
+    started: float
+    outcome: Outcome
+    error: str = ""
+
+
+ProcessEvent = Fetched | OfLife | Probed
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    how: Stop
+
+
+@dataclass(frozen=True)
+class RestartRequested:
+    id: str
+    life: int  # the one that should end
+
+
+@dataclass(frozen=True)
+class ChangeRequested:
+    request: Request
+
+
+@dataclass(frozen=True)
+class GpusSurveyed:
+    gpus: GpuSupply
+
+
+@dataclass(frozen=True)
+class LoadSampled:
+    model: str
+    lives: tuple[tuple[str, int], ...] = ()  # of the workers that the sample is of
+    sample: Sample | None = None  # None while a fault or a change would skew it
+    window: float = 0  # how long it stays of use
+
+
+@dataclass(frozen=True)
+class Allocated:
+    """A new worker has its id, GPUs and ports."""
+
+    id: str
+    template: Template
+    gpu_ids: tuple[int, ...]
+    can_switch: bool = False
+    trial: bool = False
+    successor_of: str | None = None
+
+
+GoalEvent = (
+    StopRequested | RestartRequested | ChangeRequested | GpusSurveyed | LoadSampled | Allocated
+)
+Event = ProcessEvent | GoalEvent
+
+
+@dataclass(frozen=True)
+class Start:
+    id: str
+    cause: str = ""
+    afresh: bool = False  # forget its failures
+
+
+@dataclass(frozen=True)
+class Move:
+    id: str
+    state: State
+    cause: str = ""
+    until: float | None = None
+    failures: int | None = None
+
+
+@dataclass(frozen=True)
+class Terminate:
+    """SIGTERM, on which the engine and the routers finish what they have in flight."""
+
+    id: str
+    until: float
+    cause: str = ""
+    hand_over: bool = False  # a router its port, a worker its whole process
+
+
+@dataclass(frozen=True)
+class Kill:
+    id: str
+    cause: str = ""
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Restart a process that runs, but does not work."""
+
+    id: str
+    cause: str
+    drain: bool = False  # it still serves others, so let those requests finish
+    on_behalf_of: str | None = None  # the peer whose own restart did not help
+
+
+@dataclass(frozen=True)
+class Probe:
+    path: Path
+
+
+@dataclass(frozen=True)
+class Route:
+    workers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Abort:
+    """The first start has failed."""
+
+    error: str
+    culprit: str | None = None
+
+
+@dataclass(frozen=True)
+class Declare:
+    state: DeploymentState
+    cause: str = ""
+    final: bool = False
+
+
+@dataclass(frozen=True)
+class Retire:
+    id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Widen:
+    """The router is now one that routes by name."""
+
+
+ProcessAction = (
+    Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare | Retire | Widen
+)
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Make a worker. `Allocated` answers it."""
+
+    wanted: DesiredWorker
+    trial: bool  # until it has served, any fault fails the change that asked for it
+    cards: frozenset[int] = frozenset()  # to choose from
+    successor_of: str | None = None  # or the worker whose process it takes over
+
+
+@dataclass(frozen=True)
+class Forget:
+    """A retired worker has gone."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class RouterChoice:
+    only: Kind | None  # all that it can serve, if it does not route by name
+    args: tuple[str, ...]
+    pinned: str | None  # the implementation that the topology names
+
+    @classmethod
+    def of(cls, topology: Topology) -> Self:
+        pinned = topology.router_implementation if topology.router_pinned else None
+        return cls(sole_kind(topology), topology.router_args, pinned)
+
+
+@dataclass(frozen=True)
+class ChooseRouter:
+    choice: RouterChoice
+
+
+@dataclass(frozen=True)
+class FallShort:
+    shortfall: str  # what is wanted, but does not even exist
+
+
+@dataclass(frozen=True)
+class Rebalance:
+    request: Request
+    model: str
+    to: Role
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The change that the last run had under way."""
+
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Save:
+    proved: DeploymentSpec
+    under_way: DeploymentSpec | None
+
+
+@dataclass(frozen=True)
+class FailedTrial:
+    """A worker of a change that was rolled back."""
+
+    id: str
+    model: str
+    error: str
+
+
+@dataclass(frozen=True)
+class RollBack:
+    goal: DeploymentSpec
+    rejected: tuple[Rejection, ...]
+    failure: FailedTrial | None
+
+
+@dataclass(frozen=True)
+class Reject:
+    """Its rollback is over, so whoever asked is told."""
+
+    rejection: Rejection
+
+
+@dataclass(frozen=True)
+class Settle:
+    """These requests are done, and this spec is proved."""
+
+    spec: DeploymentSpec
+    requests: tuple[Request, ...]
+    final: bool = False  # nothing else is under way
+
+
+GoalAction = (
+    Allocate | Forget | ChooseRouter | FallShort | Rebalance | Resume | Save | RollBack | Reject
+    | Settle
+)  # fmt: skip
+Action = ProcessAction | GoalAction

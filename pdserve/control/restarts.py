@@ -1,0 +1,133 @@
+"""When one process is started, drained, killed and restarted."""
+
+import random
+
+from pdserve.control.messages import Action, Blame, Forget, Kill, Move, Start, Stop, Terminate
+from pdserve.control.state import Desired, Observed, Unit
+from pdserve.status.states import State
+
+FIRST_BACKOFF = 0.5
+LONGEST_BACKOFF = 30.0
+# A request that the router sent just before it dropped a worker needs a moment to arrive.
+SETTLE = 0.25
+
+_REQUESTED = "restart requested"
+
+
+def backoff(failures: int, seed: str) -> float:
+    """Doubles with each failure, with 10% jitter so that workers do not restart in step."""
+    base = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2.0 ** min(failures - 1, 32))
+    return base * random.Random(seed).uniform(0.9, 1.1)
+
+
+def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
+    """The next step of a process in a deployment that should be serving."""
+    replace = desired.is_outdated(unit)
+    fault, asked = unit.fault, unit.leaving or (_REQUESTED if replace else "")
+    match unit.state:
+        case State.STOPPED:
+            return Forget(unit.id)
+        case State.PENDING | State.BACKOFF | State.FAILED if unit.leaving:
+            return Move(unit.id, State.STOPPED, unit.leaving)
+        case State.PENDING if fault:
+            return Move(unit.id, State.FAILED, fault.cause)
+        case State.PENDING if unit.fetched and unit.successor_of is None:
+            return Start(unit.id)
+        case State.STARTING | State.PROVING | State.READY | State.DRAINING if (
+            fault and not fault.drain
+        ):
+            return Kill(unit.id, fault.cause)
+        case State.STARTING if asked:
+            return Kill(unit.id, asked)
+        case State.STARTING if unit.healthy:
+            return Move(unit.id, State.PROVING)
+        case State.PROVING | State.READY if fault or asked:
+            return Move(unit.id, State.DRAINING, fault.cause if fault else asked)
+        case State.PROVING | State.READY if unit.silent_since is not None:
+            # Its first requests may well set off a long compile.
+            warm = unit.longest_ready >= desired.health.stable
+            limit = desired.timeouts.stall if warm else desired.timeouts.cpu_only
+            if now - unit.silent_since >= limit:
+                return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
+        case State.DRAINING if (
+            not unit.routed and now >= max(unit.since, unit.unrouted_at) + SETTLE
+        ):
+            successors = (w.successor_of == unit.id and not w.leaving for w in observed.workers)
+            hand_over = unit.role is None or (not fault and any(successors))
+            return Terminate(unit.id, now + desired.timeouts.drain, unit.cause, hand_over)
+        case State.STOPPING if unit.alive:
+            return _enforce(unit, now)
+        case State.STOPPING if not unit.routed:
+            return _after_exit(desired, unit, replace, now)
+        case State.BACKOFF | State.FAILED if replace:
+            return Start(unit.id, _REQUESTED, afresh=True)
+        case State.BACKOFF if now >= (unit.until or 0):
+            return Start(unit.id, f"restart {unit.failures} of {desired.health.max_restarts}")
+    return None
+
+
+def in_turn(observed: Observed, actions: list[Action]) -> list[Action]:
+    """Workers on one GPU start one after another: each sizes its KV cache by what is free."""
+    if observed.gpus.count is None or observed.gpus.sharers == 1:
+        return actions
+    starting = (unit for unit in observed.workers if unit.state is State.STARTING)
+    taken = {gpu for unit in starting for gpu in unit.gpu_ids}
+    allowed = []
+    for action in actions:
+        gpus = observed.units[action.id].gpu_ids if isinstance(action, Start) else ()
+        if taken.isdisjoint(gpus):
+            taken.update(gpus)
+            allowed.append(action)
+    return allowed
+
+
+def _enforce(unit: Unit, now: float) -> Kill | None:
+    late = not unit.killed and now >= (unit.until or 0)
+    return Kill(unit.id, "killed: it did not finish by the drain deadline") if late else None
+
+
+def last_cause(unit: Unit) -> str:
+    """Why a process ended, with its own error if it printed one."""
+    cause = unit.fault.cause if unit.fault else ""
+    said = unit.last_words and unit.last_words.error
+    return f"{cause}: {said}" if said else cause
+
+
+def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
+    if unit.leaving:
+        return Move(unit.id, State.STOPPED)
+    if unit.trial and unit.fault:
+        return Move(unit.id, State.FAILED, last_cause(unit))
+    if replace or not (unit.fault and unit.fault.counted):
+        return Start(unit.id, unit.cause, afresh=replace)
+    proved_itself = unit.longest_ready >= desired.health.stable
+    failures = 1 if proved_itself else unit.failures + 1
+    if failures > desired.health.max_restarts:
+        cause = f"{last_cause(unit)} (gave up after {failures - 1} restarts)"
+        return Move(unit.id, State.FAILED, cause, failures=failures)
+    delay = backoff(failures, f"{unit.id} {now}")
+    return Move(unit.id, State.BACKOFF, last_cause(unit), now + delay, failures)
+
+
+def wind_down(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
+    """The router stops first and finishes its requests. Only then do the workers behind it."""
+    at_once = desired.stop is Stop.NOW
+    match unit.state:
+        case State.PENDING | State.BACKOFF:
+            return Move(unit.id, State.STOPPED)
+        case State.STOPPING if not unit.alive:
+            culprit = observed.aborted and observed.aborted.culprit == unit.id
+            if culprit:
+                return Move(unit.id, State.FAILED, last_cause(unit))
+            return Move(unit.id, State.STOPPED)
+        case State.STOPPING:
+            return Kill(unit.id) if at_once and not unit.killed else _enforce(unit, now)
+        case State.FAILED | State.STOPPED:
+            return None
+    if unit.fault and not unit.fault.drain:
+        return Kill(unit.id, unit.fault.cause)
+    if at_once or not observed.served or unit.state is State.STARTING:
+        return Kill(unit.id)  # there is no request to wait for
+    if unit.role is None or not observed.router.alive:
+        return Terminate(unit.id, now + desired.timeouts.drain)
+    return None if unit.state is State.DRAINING else Move(unit.id, State.DRAINING)

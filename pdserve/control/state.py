@@ -1,0 +1,256 @@
+"""What is wanted and what is known. Plain data: `reduce` changes it, `reconcile` reads it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+from pdserve.control.balance import Sample
+from pdserve.control.messages import Abort, FailedTrial, Gone, Path, RouterChoice, Stop
+from pdserve.control.requests import Rejection, Request
+from pdserve.status.gpus import GpuSupply
+from pdserve.status.states import DeploymentState, State
+from pdserve.topology import templates
+from pdserve.topology.assignments import DeploymentSpec
+from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import Health, Role, Timeouts, Topology
+from pdserve.topology.templates import DesiredWorker, Kind, Template
+
+CONFIRMED = 3  # failed probes in a row that make a fault
+
+
+@dataclass
+class Desired:
+    spec: DeploymentSpec  # the goal
+    router: RouterChoice
+    workers: list[DesiredWorker] = field(init=False)
+    pools: frozenset[str] = field(init=False)  # those of the wanted workers
+    stop: Stop = Stop.NO
+    replace: dict[str, int] = field(default_factory=dict)  # id -> the life that should end
+    shortfall: str = ""  # what is wanted, but does not even exist
+
+    def __post_init__(self) -> None:
+        self.aim_at(self.spec)
+
+    def aim_at(self, spec: DeploymentSpec) -> None:
+        self.spec, self.workers = spec, templates.wanted(spec.topology)
+        self.pools = frozenset(want.template.pool for want in self.workers)
+
+    @property
+    def topology(self) -> Topology:
+        return self.spec.topology
+
+    @property
+    def timeouts(self) -> Timeouts:
+        return self.topology.timeouts
+
+    @property
+    def health(self) -> Health:
+        return self.topology.health
+
+    def is_outdated(self, unit: "Unit") -> bool:
+        return unit.life <= self.replace.get(unit.id, -1)
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: str
+    at: float
+    drain: bool = False
+    counted: bool = True  # towards a crash loop
+
+
+@dataclass
+class Unit:
+    """A worker, or the router, which has no role."""
+
+    id: str
+    template: Template | None = None
+    gpu_ids: tuple[int, ...] = ()
+    can_switch: bool = False  # to the other side, in place
+    fetched: bool = False
+    served: bool = False  # it has been ready once
+    trial: bool = False  # until then, any fault fails the change that asked for it
+    leaving: str = ""  # why it is retired, if it is
+    successor_of: str | None = None  # the worker whose process it takes over
+    state: State = State.PENDING
+    cause: str = ""
+    since: float = 0
+    until: float | None = None  # when to kill it, or when its back-off ends
+    failures: int = 0
+    routed: bool = False
+    unrouted_at: float = 0
+    # Escalation. Both last until it is ready again.
+    blamed: bool = False
+    peer_restarted: str | None = None
+    # The rest is about the current life.
+    life: int = 0
+    started_at: float = 0
+    alive: bool = False
+    pid: int | None = None
+    healthy: bool = False
+    killed: bool = False
+    silent_since: float | None = None
+    longest_ready: float = 0
+    kv_layout: dict[str, str] = field(default_factory=dict)
+    fault: Fault | None = None
+    last_words: Gone | None = None
+
+    @property
+    def role(self) -> Role | None:
+        return self.template.role if self.template else None
+
+    @property
+    def model(self) -> str:
+        return self.template.model if self.template else ""
+
+    @property
+    def pool(self) -> str:
+        return self.template.pool if self.template else ""
+
+    @property
+    def kind(self) -> Kind:
+        return self.model, self.role is Role.DIRECT
+
+    @property
+    def usable(self) -> bool:
+        up = self.state in (State.PROVING, State.READY)
+        return up and self.fault is None and self.silent_since is None
+
+
+@dataclass
+class Proof:
+    """Whether a generation crosses one path. It is forgotten when either end changes."""
+
+    epoch: int = 0
+    ok: bool | None = None
+    due: float | None = 0  # when to probe next, if at all
+    probing: bool = False
+    failures: int = 0
+    error: str = ""
+    passed_at: float | None = None  # when the last probe that passed began
+    failed_at: float = 0  # the first failure in a row
+
+    @property
+    def broken(self) -> bool:
+        return self.failures >= CONFIRMED
+
+    @property
+    def settled(self) -> bool:
+        return bool(self.ok) and self.due is None and not self.probing
+
+
+@dataclass(frozen=True)
+class Transition:
+    subject: str
+    state: str
+    cause: str
+
+
+@dataclass
+class Observed:
+    units: dict[str, Unit] = field(default_factory=dict)
+    proofs: dict[Path, Proof] = field(default_factory=dict)
+    paths: dict[str, list[Path]] = field(default_factory=dict)  # by the units on them
+    only: Kind | None = None  # all that the router can serve, if it does not route by name
+    gpus: GpuSupply = field(default_factory=GpuSupply)
+    state: DeploymentState = DeploymentState.STARTING
+    cause: str = ""
+    fetch_error: str | None = None
+    served: bool = False  # it has been ready once, so faults are now mended rather than fatal
+    aborted: Abort | None = None
+    finished: bool = False
+    route: frozenset[str] = frozenset()  # what the router has been asked to list
+    outbox: list[Transition] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.add(Unit(ROUTER, fetched=True))
+
+    def add(self, unit: Unit) -> None:
+        """With a path to each worker of its pool on the other side."""
+        mine: list[Path] = [(unit.id,)] if unit.role in (None, Role.DIRECT) else []
+        for peer in self.workers:
+            if peer.pool == unit.pool and {peer.role, unit.role} == {Role.PREFILL, Role.DECODE}:
+                mine.append((unit.id, peer.id) if unit.role is Role.PREFILL else (peer.id, unit.id))
+        self.units[unit.id], self.paths[unit.id] = unit, []
+        for path in mine:
+            self.proofs[path] = Proof()
+            for id_ in path:
+                self.paths[id_].append(path)
+
+    def remove(self, id_: str) -> None:
+        for path in self.paths.pop(id_):
+            del self.proofs[path]
+            for other in set(path) - {id_}:
+                self.paths[other].remove(path)
+        del self.units[id_]
+        for unit in self.workers:
+            unit.successor_of = None if unit.successor_of == id_ else unit.successor_of
+
+    @property
+    def router(self) -> Unit:
+        return self.units[ROUTER]
+
+    @property
+    def workers(self) -> list[Unit]:
+        return [unit for unit in self.units.values() if unit.template]
+
+    def peers(self, unit: Unit) -> Iterator[tuple[Unit, Proof]]:
+        """The workers at the other end of each of its pairs."""
+        for path in self.paths[unit.id]:
+            if len(path) == 2:
+                yield self.units[path[path[0] == unit.id]], self.proofs[path]
+
+    def routed_proofs(self) -> Iterator[Proof]:
+        """Of the paths that the router can send a request along."""
+        for path, proof in self.proofs.items():
+            if all(self.units[id_].routed for id_ in path):
+                yield proof
+
+    def stranded(self, unit: Unit) -> bool:
+        """It cannot serve until an operator restarts it, or something that it needs."""
+        peers = {peer.state for peer, _ in self.peers(unit) if not peer.leaving}
+        alone = unit.role in (Role.PREFILL, Role.DECODE) and peers <= {State.FAILED}
+        return alone or State.FAILED in (unit.state, self.router.state)
+
+
+@dataclass
+class ChangeLog:
+    """The requests between the last settled spec and the goal."""
+
+    settled: DeploymentSpec
+    settled_router: RouterChoice
+    unfinished: DeploymentSpec | None = None  # the goal of the last run, if it did not get there
+    pending: list[Request] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)  # told once the rollback is over
+    failures: list[FailedTrial] = field(default_factory=list)
+    active: bool = False  # there may be something to do
+    allocating: bool = False
+    saved: bool = False
+
+    def is_changing(self, model: str) -> bool:
+        return any(request.is_about(model) for request in self.pending)
+
+
+@dataclass
+class LoadHistory:
+    lives: tuple[tuple[str, int], ...] = ()  # of the workers that the samples are of
+    samples: list[Sample] = field(default_factory=list)
+    moved_at: float = -math.inf
+    moved_to: Role | None = None
+
+
+@dataclass
+class ControlState:
+    desired: Desired
+    observed: Observed
+    changes: ChangeLog
+    loads: dict[str, LoadHistory] = field(default_factory=dict)  # by model
+
+    @classmethod
+    def initial(
+        cls, spec: DeploymentSpec, gpus: GpuSupply, unfinished: DeploymentSpec | None = None
+    ) -> Self:
+        router = RouterChoice.of(spec.topology)
+        observed = Observed(only=router.only, gpus=gpus)
+        return cls(Desired(spec, router), observed, ChangeLog(spec, router, unfinished))

@@ -1,0 +1,1 @@
+"""Child processes: their description, their keepers, and the trees beneath them."""

@@ -1,0 +1,110 @@
+"""What a deployment reports. Field names are a contract with scripts and with stored files."""
+
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from pdserve.findings import Finding
+from pdserve.status.states import DeploymentState, State
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class ProcessStatus(_Report):
+    id: str
+    state: State
+    pid: int | None
+    url: str
+    restarts: int
+    detail: str  # its phase while it starts, else the cause of its state
+
+
+class WorkerStatus(ProcessStatus):
+    model: str
+    role: str
+    gpu_ids: list[int]
+    bootstrap_port: int | None
+    in_router: bool = False  # as the router itself last listed it
+
+
+class PairStatus(_Report):
+    prefill: str
+    decode: str
+    ok: bool | None  # None until the two have been tried together
+    transport: str
+    evidence: str | None = None  # for the transport
+    error: str | None
+
+
+class ModelStatus(_Report):
+    name: str
+    source: str
+
+
+class Download(_Report):
+    done: int
+    total: int
+
+
+class Status(_Report):
+    format: Literal[1] = 1
+    name: str
+    state: DeploymentState
+    pid: int | None
+    router_url: str
+    admin_url: str | None = None
+    admin_token_file: str | None = None
+    api_key_variable: str | None = None
+    metrics_url: str
+    model: str  # the first of `models`
+    models: list[ModelStatus] = []
+    engine: str
+    device: str
+    gpu_budget: int = 8
+    router: ProcessStatus
+    workers: list[WorkerStatus]
+    pairs: list[PairStatus]
+    changes: list[str] = []  # under way
+    findings: list[Finding] = []  # why the start failed, then what preflight found
+    download: Download | None = None
+    error: str | None = None
+
+
+class Assignment(_Report):
+    """A worker, or with the status `idle`, a free GPU."""
+
+    node_id: str
+    model_name: str | None
+    status: Literal["loading", "active", "failed", "idle"]
+    gpu_ids: list[int]
+    role: str | None = None
+    detail: str = ""
+
+
+class Assignments(_Report):
+    assignments: list[Assignment]
+
+
+class Change(Assignments):
+    """What a request changes, and the assignments at the time of the answer."""
+
+    differences: list[str]
+    steps: list[str]
+    warnings: list[str]
+
+
+class Event(_Report):
+    """A change of state, or with the state `warning`, `note` or `diagnosis`, news."""
+
+    format: Literal[1] = 1
+    time: datetime
+    subject: str
+    state: str
+    cause: str
+
+    @classmethod
+    def now(cls, subject: str, state: str, cause: str) -> Self:
+        return cls(time=datetime.now(UTC), subject=subject, state=state, cause=cause)

@@ -1,0 +1,52 @@
+"""Explains a failed start or a restart from the logs."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from pdserve.diagnosis import scan, verdicts
+from pdserve.errors import UsageError
+from pdserve.findings import Finding, Severity
+from pdserve.store import Store
+
+_RECENT = 1 << 20  # bytes of each log that can bear on a restart
+
+
+class Diagnoser:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # What came before is another run's, or has been explained already.
+        self._marks = {path: _size(path) for path in store.log_files().values()}
+
+    async def failed_start(self, probe_errors: Collection[str]) -> list[Finding]:
+        own = [path for id_, path in self._store.log_files().items() if id_ != "preflight"]
+        since = {path: self._marks.get(path, 0) for path in own}
+        return await asyncio.to_thread(_errors, since, probe_errors)
+
+    async def restart(self, ids: Collection[str], cause: str) -> list[Finding]:
+        """`ids` are the process that failed, and those that may have been the reason."""
+        since = {}
+        for path in map(self._store.log, ids):
+            size, mark = _size(path), self._marks.get(path, 0)
+            since[path] = max(mark if mark <= size else 0, size - _RECENT)
+            self._marks[path] = size
+        return await asyncio.to_thread(_errors, since, [cause])
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _errors(since: dict[Path, int], texts: Collection[str]) -> list[Finding]:
+    """Root cause first. `texts` are what we saw ourselves, which the logs may not show."""
+    try:
+        found = scan.diagnose([path for path in since if path.is_file()], since)
+    except (UsageError, OSError):
+        found = []
+    seen = (each for text in texts for each in scan.diagnose_text(text, "pdserve"))
+    known = {each.code for each in found} | {verdicts.UNKNOWN}
+    found += [each for each in seen if each.code not in known]
+    return [each for each in found if each.severity is Severity.ERROR]

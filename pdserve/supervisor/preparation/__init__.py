@@ -1,0 +1,1 @@
+"""What comes before a worker's first start: preflight, and its model's files."""

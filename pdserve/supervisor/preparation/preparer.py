@@ -1,0 +1,99 @@
+"""What comes before a worker's first start: preflight, and its model's files."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from pdserve.control.messages import Fetched
+from pdserve.control.state import Transition
+from pdserve.findings import Finding, Severity
+from pdserve.process.tasks import Background, TroubleError
+from pdserve.status.schema import Download
+from pdserve.store import Store
+from pdserve.supervisor.current import Current
+from pdserve.supervisor.preparation import preflight
+from pdserve.supervisor.preparation.download import fetch
+from pdserve.supervisor.publisher import Publisher
+from pdserve.topology.model import SingleNodeTopology
+
+
+class Preparer:
+    def __init__(
+        self,
+        current: Current,
+        store: Store,
+        tasks: Background,
+        publisher: Publisher,
+        post: Callable[[Fetched], None],
+        fetched: Callable[[SingleNodeTopology, str], None],
+    ) -> None:
+        self._current, self._store, self._tasks = current, store, tasks
+        self._publisher, self._post, self._fetched = publisher, post, fetched
+        self.findings: list[Finding] = []  # of the latest preflight
+        self._downloads: dict[str, Download] = {}
+        self._running: dict[asyncio.Task[None], set[str]] = {}
+
+    @property
+    def download(self) -> Download | None:
+        each = self._downloads.values()
+        done, total = sum(d.done for d in each), sum(d.total for d in each)
+        return Download(done=done, total=total) if each else None
+
+    def begin(self, ids: Collection[str]) -> None:
+        waiting = set(ids)
+        task = self._tasks.run(self._prepare(waiting))
+        self._running[task] = waiting
+        task.add_done_callback(self._running.pop)
+
+    def forget(self, id_: str) -> None:
+        """A download that nobody waits for any more is stopped."""
+        for task, waiting in self._running.items():
+            waiting.discard(id_)
+            if not waiting:
+                task.cancel()
+
+    async def _prepare(self, waiting: set[str]) -> None:
+        if waiting and (refusal := await self._preflight(waiting)):
+            self._post(Fetched(frozenset(waiting), refusal))
+            return
+        while waiting:
+            each = self._current.allocation.workers[min(waiting)].launch.model
+            try:
+                await self._fetch(each)
+                error = None
+            except (TroubleError, OSError) as trouble:
+                error = str(trouble)
+            now = self._current.allocation
+            ids = frozenset(id_ for id_ in waiting if now.workers[id_].launch.model == each)
+            waiting -= ids
+            self._post(Fetched(ids, error, frozenset(filter(now.can_switch, ids))))
+
+    async def _preflight(self, ids: Collection[str]) -> str | None:
+        """Why they must not start, if at all. The simulated engine needs nothing."""
+        if self._current.topology.engine == "simulated":
+            return None
+        found = await preflight.run(preflight.subject(self._current.allocation, ids), self._store)
+        if found is None:
+            self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
+            return None
+        for each in found:
+            if each.severity is Severity.WARNING and each not in self.findings:
+                self._publisher.warn(str(each).removeprefix("warning "))
+        self.findings = found
+        errors = [each for each in found if each.severity is Severity.ERROR]
+        if not errors:
+            return None
+        waiver = f"Nothing was loaded. To go on regardless, waive it: `waive: [{errors[0].code}]`."
+        return "\n".join(["preflight refuses:", *map(str, errors), waiver])
+
+    async def _fetch(self, each: SingleNodeTopology) -> None:
+        def progress(done: int, total: int) -> None:
+            self._downloads[each.model_name] = Download(done=done, total=total)
+            self._publisher.changed()
+
+        if self._current.allocation.folder(each):
+            return
+        self._publisher.record(Transition("model", "note", f"fetching {each.model_path}"))
+        try:
+            self._fetched(each, await fetch(each, self._store, progress))
+        finally:
+            self._downloads.pop(each.model_name, None)

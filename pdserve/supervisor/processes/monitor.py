@@ -1,0 +1,276 @@
+"""One life of one process, from spawn to the last descendant's end, told as events."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import aiohttp
+
+from pdserve.allocation.allocation import Allocation
+from pdserve.control import messages as m
+from pdserve.diagnosis import scan
+from pdserve.engine import footprint, logs
+from pdserve.engine.client import WorkerClient
+from pdserve.host import http, ports
+from pdserve.host.files import LogReader
+from pdserve.host.relay import relay
+from pdserve.process import tree
+from pdserve.process.handle import Child, Exit
+from pdserve.process.tasks import TroubleError, first_of
+from pdserve.router.client import RouterClient
+from pdserve.store import Store
+from pdserve.supervisor.current import Current
+from pdserve.supervisor.health.liveness import Liveness
+from pdserve.supervisor.health.transports import TransportLog, Transports
+from pdserve.supervisor.processes.launcher import Launcher
+from pdserve.supervisor.processes.role_switch import switch_role, until_idle
+from pdserve.supervisor.processes.router_sync import RouterSync
+from pdserve.supervisor.processes.startup import insist_on_progress
+from pdserve.topology.ids import ROUTER
+
+T = TypeVar("T")
+
+
+@dataclass
+class Services:
+    """What every life shares."""
+
+    current: Current
+    renew: Callable[[str], None]  # gives a process fresh ports
+    store: Store
+    launcher: Launcher
+    router_sync: RouterSync
+    transports: Transports
+    session: aiohttp.ClientSession
+    post: Callable[[m.Event], None]
+    warn: Callable[[str], None]
+    changed: Callable[[], None]
+    let_finish: Callable[[Child, float], None]
+    liveness: dict[str, Liveness] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A running process that one worker leaves to another."""
+
+    child: Child
+    litter: list[Path]
+    transport_log: TransportLog | None
+
+
+class ProcessMonitor:
+    def __init__(
+        self, services: Services, id_: str, number: int, taken_over: Handover | None
+    ) -> None:
+        self.phase = ""
+        self.child = taken_over.child if taken_over else None
+        self.handover: Handover | None = None
+        self._services = services
+        self._current = services.current
+        self._id = id_
+        self._of = (id_, number)
+        self._taken_over = taken_over
+        self._up = self._hand_over = False
+        self._litter = taken_over.litter if taken_over else []
+        self._resources = contextlib.AsyncExitStack()
+        self._ending = asyncio.Event()
+        self._killing = asyncio.Event()
+
+    @property
+    def _allocation(self) -> Allocation:
+        return self._current.allocation
+
+    def terminate(self, *, hand_over: bool) -> None:
+        self._hand_over = hand_over
+        self._ending.set()
+
+    def kill(self) -> None:
+        self._ending.set()
+        self._killing.set()
+
+    async def run(self) -> None:
+        services, output, crashed = self._services, "", False
+        try:
+            services.store.start_log(self._id)
+            async with self._resources:
+                await self._run()
+        except (TroubleError, OSError) as error:
+            trouble = isinstance(error, TroubleError)
+            services.post(
+                m.Faulted(*self._of, str(error) if trouble else f"could not start: {error}")
+            )
+            output, crashed = getattr(error, "output", ""), not self._up
+        finally:
+            services.liveness.pop(self._id, None)
+            if self.child:
+                await self._clear_away(self.child)
+                end = await self.child.exited()
+                output, crashed = end.tail, crashed or (end.code or 0) > 0
+            error_line = scan.root_error(output, marked_only=not crashed)
+            services.post(m.Gone(*self._of, error_line, tuple(logs.excerpt(output))))
+
+    async def _clear_away(self, child: Child) -> None:
+        if not await child.close():
+            pids = sorted(process.pid for process in child.known if tree.is_alive(process))
+            self._services.warn(f"{self._id} outlasts SIGKILL and may hold its GPUs: pids {pids}")
+        for path in self._litter:
+            with contextlib.suppress(OSError):
+                footprint.clear(path)
+
+    async def _run(self) -> None:
+        services = self._services
+        log = LogReader(services.store.log(self._id))
+        if self.child:
+            await first_of(self._change_sides(self.child), self._until_ending())
+        if not self.child:
+            await first_of(services.launcher.prepare(self._id, self._enter), self._until_ending())
+        if self._ending.is_set():
+            return
+        child = self.child = self.child or await self._spawn()
+        watch = self._watch_router if self._id == ROUTER else self._watch_worker
+        end: Exit | None = await first_of(child.exited(), self._until_ending(), watch(child, log))
+        if not self._ending.is_set():
+            raise TroubleError(str(end))
+        if self._hand_over and self._id != ROUTER and await self._drain(child):
+            transport_log = services.transports.logs.get(self._id)
+            self.child, self.handover = None, Handover(child, self._litter, transport_log)
+            return
+        child.terminate()
+        await first_of(child.exited(), self._killing.wait(), self._make_way(child))
+
+    async def _drain(self, child: Child) -> bool:
+        """Whether it has finished its requests, and can change sides."""
+        self._hand_over, services = False, self._services
+        idle = until_idle(self._allocation, services.session, self._id)
+        try:
+            return await first_of(idle, child.exited(), self._killing.wait()) is None
+        except TroubleError as error:
+            services.warn(f"{self._id} is started afresh, as it cannot switch in place: {error}")
+            return False
+
+    async def _spawn(self) -> Child:
+        services = self._services
+        if self._of[1] > 1 or (
+            self._id != ROUTER and self._allocation.workers[self._id].is_successor
+        ):
+            services.renew(self._id)
+        services.transports.begin(self._id)
+        child = await services.launcher.spawn(self._allocation.process(self._id))
+        services.post(m.Spawned(*self._of, child.pid))
+        self._enter("" if self._id == ROUTER else "launching")
+        return child
+
+    async def _make_way(self, router: Child) -> None:
+        """A router lets go of its port at once, and finishes its requests beside the next one."""
+        if not self._hand_over:
+            await self._killing.wait()
+            return
+        while not ports.is_free(self._allocation.router.host, self._allocation.router.port):
+            await asyncio.sleep(0.005)
+        with contextlib.suppress(TimeoutError):  # if it is idle, the metrics port comes free too
+            async with asyncio.timeout(0.05):
+                await router.exited()
+        self.child = None
+        self._services.let_finish(router, self._allocation.topology.timeouts.drain)
+
+    async def _change_sides(self, child: Child) -> None:
+        """Leaves no child if that fails, so that one is started instead."""
+        services, store = self._services, self._services.store
+        assert self._taken_over
+        child.log_to(store.log(self._id), self._allocation.process(self._id).secrets())
+        services.transports.begin(self._id, self._taken_over.transport_log)
+        services.post(m.Spawned(*self._of, child.pid))
+        self._enter("changing sides")
+        log, timeouts = LogReader(store.log(self._id)), self._allocation.topology.timeouts
+        try:
+            await first_of(
+                switch_role(self._allocation, services.session, self._id, list(services.liveness)),
+                insist_on_progress(child.pid, log, timeouts, self._read),
+            )
+        except TroubleError as error:
+            services.warn(f"{self._id} is started afresh, as the switch in place failed: {error}")
+            await self._clear_away(child)
+            self.child = None
+            return
+        worker = self._allocation.workers[self._id]
+        if worker.relay_port and (own := worker.launch.ports.bootstrap):
+            await self._resources.enter_async_context(
+                relay(worker.spec.host, worker.relay_port, own)
+            )
+
+    async def _until_ending(self) -> None:
+        await self._ending.wait()
+
+    def _enter(self, phase: str) -> None:
+        self.phase = phase
+        self._services.changed()
+
+    def _read(self, line: str) -> None:
+        if phase := logs.phase(line):
+            self._enter(phase)
+
+    async def _come_up(self, child: Child, log: LogReader, ask: Callable[[], Awaitable[T]]) -> T:
+        async def poll() -> T:
+            while True:
+                with contextlib.suppress(*http.FAILURES):
+                    async with asyncio.timeout(10):
+                        return await ask()
+                await asyncio.sleep(0.1)
+
+        timeouts = self._allocation.topology.timeouts
+        answer = await first_of(poll(), insist_on_progress(child.pid, log, timeouts, self._read))
+        self._up = True
+        return answer
+
+    async def _watch_worker(self, child: Child, log: LogReader) -> NoReturn:
+        services = self._services
+        client = WorkerClient(services.session, self._allocation.url(self._id))
+
+        async def ask() -> tuple[dict[str, str], tuple[str, str]]:
+            await client.check_health()
+            return await client.kv_layout(), await client.identity()
+
+        layout, (_, weights) = await self._come_up(child, log, ask)
+        titles = tree.titles(child.pid)
+        vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
+        watched = [*child.known, *vital]
+        child.known |= titles.keys()
+        self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
+        check = services.liveness[self._id] = Liveness(client, child.pid, self._current)
+        services.post(m.Healthy(*self._of, layout))
+
+        async def inner_exit() -> NoReturn:
+            # SGLang itself lingers for over a minute after this, waiting for a core dump.
+            title = vital[await tree.first_exit(vital)]
+            await asyncio.sleep(0.02)  # if the whole worker is going, its exit is the better cause
+            raise TroubleError(f"lost its inner process {title}")
+
+        def report(silent: bool) -> None:
+            services.post(m.Silent(*self._of, silent))
+
+        await first_of(inner_exit(), check.watch(watched, report), self._audit(client, weights))
+
+    async def _audit(self, client: WorkerClient, weights: str) -> NoReturn:
+        """Anyone on the host can make a worker load other weights."""
+        right = (self._allocation.workers[self._id].template.model, weights)
+        while True:
+            await self._current.sleep(lambda topology: topology.health.reconcile)
+            with contextlib.suppress(*http.FAILURES):
+                async with asyncio.timeout(10):
+                    found = await client.identity()
+                if found != right:
+                    raise TroubleError(f"serves the wrong model: {found[0]} from {found[1]}")
+
+    async def _watch_router(self, child: Child, log: LogReader) -> NoReturn:
+        services = self._services
+        client = RouterClient(
+            services.session, self._allocation.url(ROUTER), self._allocation.router.key
+        )
+        await self._come_up(child, log, client.entries)
+        services.post(m.Healthy(*self._of))
+        await services.router_sync.maintain(
+            child, client, lambda workers: services.post(m.Listed(*self._of, workers))
+        )
