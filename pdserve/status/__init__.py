@@ -1,0 +1,1 @@
+"""What a deployment reports, and what its processes tell one another."""

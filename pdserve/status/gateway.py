@@ -1,0 +1,200 @@
+"""What the supervisor and the gateway tell each other: one JSON object to a line.
+
+The two may be of different releases. A reader ignores fields that it does not know, and skips a
+line that it cannot read, so a new field needs a default and only a changed meaning needs a new
+`format`.
+"""
+
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+MAX_LINE = 64 << 20
+
+Role = Literal["prefill", "decode", "direct"]
+
+WorkerState = Literal[
+    "serving",  # takes new requests
+    "standby",  # takes none, and keeps those that it has
+    "draining",  # leaves as planned; its requests may stay until `Worker.until`
+    "silent",  # computes but takes no steps, and may recover
+    "hung",
+    "dead",
+]
+
+Outcome = Literal["open", "ok", "refused", "failed", "poison", "abandoned"]
+
+
+class _Value(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class Tls(_Value, frozen=True, kw_only=True):
+    cert: str
+    key: str
+
+
+class Limits(_Value, frozen=True, kw_only=True):
+    head: int = 64 << 10  # bytes of a request's line and headers
+    body: int = 128 << 20
+    bodies: int = 1 << 30  # of all open requests together, since each is kept for a retry
+    connections: int = 30_000  # or fewer, if the limit on open files is low
+    idle: float = 120  # seconds that a connection may wait between requests
+    slow: float = 30  # seconds to send a head, or to send or take the next part of a body
+
+
+class Router(_Value, frozen=True, kw_only=True):
+    url: str
+    implementation: str = "smg"
+    life: int = 0  # changes at each start
+    up: bool = True  # answers, and lists the serving workers
+    dispatches: bool = False  # it has policies, keys or limits, so first attempts go through it
+
+
+class Model(_Value, frozen=True, kw_only=True):
+    name: str
+    state: Literal["serving", "starting", "down"]  # requests wait unless it is `down`
+    detail: str = ""  # shown to clients that are refused
+
+
+class Worker(_Value, frozen=True, kw_only=True):
+    id: str
+    life: int  # changes at each start, and at a switch of role
+    model: str
+    role: Role
+    url: str
+    state: WorkerState
+    bootstrap_port: int | None = None
+    pool: str = ""  # any serving prefill and decode of one model and pool can be paired
+    until: float | None = None  # on `time.monotonic()`, which a host's processes share
+    blameless: bool = False  # its fault is known to be no request's doing, as with SIGSTOP
+
+
+class Life(_Value, frozen=True, kw_only=True):
+    """One run of a worker."""
+
+    worker: str
+    life: int
+
+
+class Attempt(_Value, frozen=True, kw_only=True):
+    workers: tuple[str, ...]  # with "router" first, if it went that way
+    start: float  # seconds after the request arrived
+    first_byte: float | None  # seconds after `start`, as are the next two
+    prefill: float | None
+    duration: float
+    ending: str  # "answered", or what cut it short
+
+
+class Request(_Value, frozen=True, kw_only=True):
+    """What became of a request. It holds none of its text."""
+
+    id: str
+    time: float  # of its arrival, in Unix seconds
+    method: str
+    path: str
+    model: str | None
+    stream: bool
+    outcome: Outcome
+    status: int | None
+    error: str | None
+    held: float  # seconds spent waiting for a path
+    first_byte: float | None  # seconds until the reply began
+    duration: float
+    attempts: tuple[Attempt, ...]
+
+
+class _Message(_Value, frozen=True, kw_only=True, tag=str.lower):
+    format: int = FORMAT
+
+
+# To the gateway.
+
+
+class Document(_Message, frozen=True, kw_only=True):
+    """All that the gateway knows. It replaces the one before, whatever their sequence numbers."""
+
+    sequence: int
+    models: tuple[Model, ...] = ()
+    workers: tuple[Worker, ...] = ()
+    router: Router | None = None
+    any_name: bool = False  # the first model answers to every name
+    api_key: str | None = None
+    hold: float = 1800
+    tls: Tls | None = None
+    origins: tuple[str, ...] = ()  # whose pages may read replies; empty for all
+    limits: Limits = Limits()
+
+    def __repr__(self) -> str:
+        return f"Document(sequence={self.sequence})"  # the key stays out of logs
+
+
+class Query(_Message, frozen=True, kw_only=True):
+    number: int = 0
+    about: Literal["ping", "metrics", "requests"]
+    id: str | None = None  # this and the rest select among the requests
+    failed: bool = False
+    slowest: bool = False
+    limit: int = 50
+
+
+# From the gateway.
+
+
+class Ack(_Message, frozen=True, kw_only=True):
+    """From now on, no request goes to a worker that this document does not call `serving`."""
+
+    sequence: int
+    error: str | None = None  # a part that could not be applied, such as a certificate
+
+
+class Draining(_Message, frozen=True, kw_only=True):
+    """Requests still open on each draining worker. It follows each `Ack`, and each change."""
+
+    sequence: int
+    open: dict[str, int]
+
+
+class Poison(_Message, frozen=True, kw_only=True):
+    request: str
+    model: str
+    ended: tuple[Life, ...]
+
+
+class Answer(_Message, frozen=True, kw_only=True):
+    number: int
+    open: int = 0  # requests, in all
+    held: dict[str, int] = {}  # those that wait for a path, by model
+    metrics: str = ""  # in Prometheus's text format
+    requests: tuple[Request, ...] = ()  # the newest first, or the slowest
+
+
+ToGateway = Document | Query
+FromGateway = Ack | Draining | Poison | Answer
+
+_TO_GATEWAY: msgspec.json.Decoder[ToGateway] = msgspec.json.Decoder(ToGateway)
+_FROM_GATEWAY: msgspec.json.Decoder[FromGateway] = msgspec.json.Decoder(FromGateway)
+
+
+def encode(message: ToGateway | FromGateway) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def decode_to_gateway(line: bytes) -> ToGateway:
+    """Raises ValueError for a line that this release cannot read."""
+    message = _TO_GATEWAY.decode(line)
+    _check_format(message)
+    return message
+
+
+def decode_from_gateway(line: bytes) -> FromGateway:
+    """Raises ValueError for a line that this release cannot read."""
+    message = _FROM_GATEWAY.decode(line)
+    _check_format(message)
+    return message
+
+
+def _check_format(message: _Message) -> None:
+    if message.format != FORMAT:
+        raise ValueError(f"its format is {message.format}, and this release reads {FORMAT}")
