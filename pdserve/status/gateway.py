@@ -41,14 +41,15 @@ class Limits(_Value, frozen=True, kw_only=True):
     bodies: int = 1 << 30  # of all open requests together, since each is kept for a retry
     connections: int = 30_000  # or fewer, if the limit on open files is low
     idle: float = 120  # seconds that a connection may wait between requests
-    slow: float = 30  # seconds to send a head, or to send or take the next part of a body
+    slow: float = 60  # seconds to send a head, or to send or take the next part of a body
 
 
 class Router(_Value, frozen=True, kw_only=True):
     url: str
     implementation: str = "smg"
     life: int = 0  # changes at each start
-    up: bool = True  # answers, and lists the serving workers
+    up: bool = True  # it answers
+    in_step: bool = True  # it lists the serving workers, and no others
     dispatches: bool = False  # it has policies, keys or limits, so first attempts go through it
 
 
@@ -80,6 +81,7 @@ class Life(_Value, frozen=True, kw_only=True):
 
 class Attempt(_Value, frozen=True, kw_only=True):
     workers: tuple[str, ...]  # with "router" first, if it went that way
+    path: str  # not always the request's: a continuation may first ask for token ids
     start: float  # seconds after the request arrived
     first_byte: float | None  # seconds after `start`, as are the next two
     prefill: float | None
@@ -123,7 +125,7 @@ class Document(_Message, frozen=True, kw_only=True):
     api_key: str | None = None
     hold: float = 1800
     tls: Tls | None = None
-    origins: tuple[str, ...] = ()  # whose pages may read replies; empty for all
+    origins: tuple[str, ...] = ("*",)  # of web pages that may call the API
     limits: Limits = Limits()
 
     def __repr__(self) -> str:

@@ -1,0 +1,82 @@
+"""Who may send requests: the API key, keys that only the router knows, and web pages' origins."""
+
+import hmac
+
+from pdserve.gateway.dialects import Refusal
+from pdserve.gateway.fleet import Fleet
+from pdserve.gateway.http.messages import Headers
+from pdserve.status.gateway import Document
+
+_REMEMBERED = 4096
+_ASKING = {b"content-type": b"application/json"}
+
+
+def wrong_key() -> Refusal:
+    message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return Refusal(401, message, "invalid_api_key")
+
+
+def authorization(headers: Headers) -> bytes:
+    """Anthropic's clients send the key in a header of their own."""
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    key = key.strip() if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+    return b"Bearer " + key if key else b""
+
+
+def verdict(document: Document, headers: Headers) -> bool | None:
+    """None if only the router can tell, since `router.args` may give it keys of its own."""
+    key = document.api_key
+    if key and hmac.compare_digest(authorization(headers), b"Bearer " + key.encode()):
+        return True
+    return None if document.router and document.router.dispatches else not key
+
+
+class RouterKeys:
+    """A retry goes round the router, so a key is put to it before any worker is used."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._accepted: set[bytes] = set()
+        self._judge: object = None
+
+    def accepted(self, headers: Headers) -> bool:
+        router = self._fleet.directory.document.router
+        if router and router.up and self._judge != (router.url, router.life):
+            self._judge = (router.url, router.life)
+            self._accepted.clear()
+        return authorization(headers) in self._accepted
+
+    async def ask(self, headers: Headers) -> bool | None:
+        """None if the router gave no answer. Both routers check the key before the body."""
+        router, given = self._fleet.directory.document.router, authorization(headers)
+        if not (router and router.up):
+            return None
+        asking = _ASKING | ({b"authorization": given} if given else {})
+        reply = await self._fleet.pool.ask(router.url, "POST", "/v1/completions", asking, b"{}")
+        if reply.failure or reply.status >= 500:
+            return None
+        if reply.status in (401, 403):
+            return False
+        if len(self._accepted) >= _REMEMBERED:
+            self._accepted.clear()
+        self._accepted.add(given)
+        return True
+
+
+def cross_origin(document: Document, headers: Headers) -> Headers:
+    origin = headers.get(b"origin")
+    if origin is None:
+        return {}
+    anyone = "*" in document.origins
+    if not anyone and origin.decode("latin-1") not in document.origins:
+        return {b"vary": b"origin"}
+    allowed = {
+        b"vary": b"origin",
+        b"access-control-allow-origin": b"*" if anyone else origin,
+        b"access-control-expose-headers": b"x-request-id, retry-after",
+    }
+    if b"access-control-request-method" in headers:
+        allowed[b"access-control-allow-methods"] = b"GET, POST, DELETE"
+        asked = headers.get(b"access-control-request-headers", b"")
+        allowed[b"access-control-allow-headers"] = asked
+    return allowed

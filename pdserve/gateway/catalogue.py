@@ -1,0 +1,72 @@
+"""What the gateway answers by itself: the list of models, and whether it is ready."""
+
+import asyncio
+import contextlib
+from typing import Any
+from urllib.parse import parse_qs, unquote
+
+import msgspec
+
+from pdserve.gateway.dialects import Refusal
+from pdserve.gateway.fleet import Fleet
+from pdserve.gateway.http.messages import Head
+from pdserve.status.gateway import Document
+
+_ASK_SECONDS = 1
+
+
+class _Listing(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+def unknown_model(document: Document, name: str | None) -> Refusal:
+    served = ", ".join(model.name for model in document.models) or "none"
+    if not name:
+        return Refusal(400, f"Name a `model`. Served here: {served}.", "model_required")
+    return Refusal(
+        404, f"There is no model {name[:200]}. Served here: {served}.", "model_not_found"
+    )
+
+
+def readiness(fleet: Fleet, head: Head, *, stopping: bool) -> tuple[int, bytes]:
+    """Ready if a request would be served now: for the `model` in the query, or else for any."""
+    document = fleet.directory.document
+    models = document.models
+    if names := parse_qs(head.query).get("model"):
+        if (model := fleet.directory.resolve(names[0])) is None:
+            raise unknown_model(document, names[0])
+        models = (model,)
+    states = {
+        m.name: "serving" if fleet.serves(m.name) else "down" if m.state == "down" else "starting"
+        for m in models
+    }
+    ready = "serving" in states.values() and not stopping
+    body = {"status": "ready" if ready else "not ready", "models": states}
+    return 200 if ready else 503, msgspec.json.encode(body)
+
+
+async def models(fleet: Fleet, head: Head) -> bytes:
+    """Every model, whether or not it is up."""
+    document = fleet.directory.document
+    listings = await asyncio.gather(*(_cards(fleet, model.name) for model in document.models))
+    cards = [card for listing in listings for card in listing]
+    if not (name := unquote(head.path.removeprefix("/v1/models")[1:])):
+        return msgspec.json.encode({"object": "list", "data": cards})
+    model = fleet.directory.resolve(name)
+    for wanted in (name, model and model.name):
+        if found := [card for card in cards if card.get("id") == wanted]:
+            return msgspec.json.encode(found[0])
+    raise unknown_model(document, name)
+
+
+async def _cards(fleet: Fleet, model: str) -> list[dict[str, Any]]:
+    """A worker's own have `max_model_len`, which clients read, and its LoRA adapters."""
+    lives = fleet.usable(model)
+    if lives and not any(life.catalogue for life in lives):
+        with contextlib.suppress(TimeoutError, ValueError):
+            async with asyncio.timeout(_ASK_SECONDS):
+                reply = await fleet.pool.ask(lives[0].worker.url, "GET", "/v1/models", {})
+            lives[0].catalogue = msgspec.json.decode(reply.body, type=_Listing).data
+    cards = next((life.catalogue for life in lives if life.catalogue), [{}])
+    bare = {"object": "model", "created": 0, "owned_by": "sglang"}
+    return [bare | cards[0] | {"id": model}, *cards[1:]]

@@ -1,0 +1,225 @@
+"""Carries one leg of a reply to its end: holds, retries and continues as long as it takes."""
+
+import asyncio
+import time
+
+import msgspec
+
+from pdserve.gateway import picking, poison
+from pdserve.gateway.attempt import Attempt, Ending
+from pdserve.gateway.dialects import Broken, Call, Leg, Refusal, Via
+from pdserve.gateway.exchange import JSON, Exchange
+from pdserve.gateway.metrics import Metrics
+from pdserve.gateway.workers import Life
+
+# After errors that no death explains. Past the last, the client gets the error.
+BACK_OFF = (0.0, 0.05, 0.25, 1.0, 2.0)
+_INQUEST_SECONDS = 0.25
+_TRIAL_INQUEST_SECONDS = 2.0
+_SHORTAGE_PAUSE = 0.25
+_ROUTERS_OWN = (401, 403, 408, 413, 429)  # its keys and limits, which no retry may go round
+
+
+class PoisonError(Exception):
+    def __init__(self, deaths: list[Life]) -> None:
+        super().__init__()
+        self.deaths = deaths
+
+
+class Delivery:
+    _attempt: Attempt
+
+    def __init__(self, exchange: Exchange, model: str, leg: Leg, metrics: Metrics) -> None:
+        self._exchange = exchange
+        self._fleet = exchange.fleet
+        self._client = exchange.client
+        self._model = model
+        self._leg = leg
+        self._metrics = metrics
+        self._strikes = poison.Strikes()
+        self._avoid: set[Life] = set()
+        self._fresh = True
+        self._errors = 0
+        self._mark = 0  # the leg's progress when this attempt began
+        self._moved_at: int | None = None  # its progress when it was last moved off a live worker
+        self._unseen = 0.0  # seconds for which an attempt ran with no output to show
+        self._broke: float | None = None
+        self._short_since: float | None = None
+        self._thrown: Exception | None = None
+
+    async def run(self) -> None:
+        exchange = self._exchange
+        while (call := self._leg.next_call()) is not None:
+            attempt = await self._start(call)
+            apart = [life for life in attempt.lives if attempt in life.trial]
+            exchange.running.add(attempt)
+            self._client.add_source(attempt.reply)
+            ending: Ending = "cancelled"
+            try:
+                ending = await attempt.ending
+                error = self._conclude(ending)
+                ending = "error" if error and ending == "answered" else ending
+            finally:
+                attempt.end("cancelled")
+                exchange.running.discard(attempt)
+                self._client.remove_source(attempt.reply)
+                summary = exchange.note(attempt, ending)
+                del self._attempt
+            if self._broke is not None and attempt.first_data is not None and call.generates:
+                self._metrics.paused(self._model, attempt.first_data - self._broke)
+                self._broke = None
+            if error:
+                self._broke = self._broke or time.monotonic()
+                self._metrics.retried(self._model, ending)
+                if call.generates:
+                    self._unseen = summary.duration if self._is_opaque() else 0
+                await self._recover(attempt, ending, error, apart if call.generates else None)
+
+    # Starting an attempt.
+
+    async def _start(self, call: Call) -> Attempt:
+        exchange = self._exchange
+        if not picking.has_path(self._open(call), call.via):
+            await exchange.hold(lambda: self._may_go(call), f"a worker of {self._model}")
+        lives, router = self._open(call), self._router_for(call)
+        self._fresh &= not call.generates
+        self._mark = self._leg.progress
+        on_data = self._relay_on_probation if self._strikes else self._relay
+        attempt = self._attempt = Attempt(self._fleet, on_data, self._movable)
+        if router:
+            headers = exchange.router_headers() | JSON
+            attempt.route(router, lives, call.method, call.path, headers, self._named(call))
+            return attempt
+        path = picking.pick(lives, call.via, avoid=self._avoid, keep=exchange.path)
+        assert path
+        body = b"" if call.body is None else msgspec.json.encode(call.body)
+        alone = call.via is Via.PREFILL
+        attempt.send(path, call.method, call.path, exchange.worker_headers(), body, alone=alone)
+        if call.generates:
+            exchange.path = path
+            for life in self._strikes.apart(path):
+                life.trial[attempt] = exchange
+        return attempt
+
+    def _router_for(self, call: Call) -> str | None:
+        """Only a first attempt goes that way, and only if the router can pick no dead worker."""
+        directory = self._fleet.directory
+        router = directory.document.router
+        if not (router and router.dispatches and self._fresh and call.via is Via.ROUTER):
+            return None
+        misled = any(x.shunned for x in directory.lives(self._model) if x.worker.state == "serving")
+        return router.url if router.up and router.in_step and not misled else None
+
+    def _open(self, call: Call) -> list[Life]:
+        lives = self._fleet.usable(self._model)
+        if self._strikes and call.generates:
+            return [life for life in lives if self._strikes.allows(life, self._exchange)]
+        return lives
+
+    def _may_go(self, call: Call) -> bool:
+        self._judge()
+        return picking.has_path(self._open(call), call.via)
+
+    def _named(self, call: Call) -> bytes:
+        """smg finds workers by the model's own name."""
+        body = call.body or {}
+        adapter = str(body.get("model")).startswith(f"{self._model}:")
+        return msgspec.json.encode(body if adapter else body | {"model": self._model})
+
+    # While it runs.
+
+    def _relay(self, data: bytes) -> None:
+        """Runs for every streamed event."""
+        leg = self._leg
+        try:
+            out = leg.feed(data)
+        except Exception as error:  # it would be lost in the event loop's callback
+            self._thrown = error
+            self._attempt.end("answered")
+            return
+        if out:
+            if self._exchange.status is None:
+                self._exchange.start()
+            self._client.write(out)
+        if leg.interrupted:
+            self._attempt.end("answered")
+
+    def _relay_on_probation(self, data: bytes) -> None:
+        self._relay(data)
+        attempt = self._attempt
+        if not self._strikes or self._leg.progress < self._mark + poison.PROGRESS:
+            return
+        # Output is new only past the point that an attempt with none to show may have reached.
+        if time.monotonic() - attempt.began > 2 * self._unseen:
+            self._strikes.clear()
+            if [life for life in attempt.lives if life.trial.pop(attempt, None)]:
+                self._fleet.wake()
+
+    def _is_opaque(self) -> bool:
+        reply = self._exchange.reply
+        return reply is not None and not reply.streamed and not self._leg.progress
+
+    def _movable(self) -> bool:
+        """One that gained nothing since its last move would be moved for ever."""
+        return self._leg.continuable and self._leg.progress != self._moved_at
+
+    # After it has ended.
+
+    def _conclude(self, ending: Ending) -> Refusal | None:
+        """None if the call is done. Otherwise what the client gets, should this go on."""
+        attempt = self._attempt
+        try:
+            if thrown := self._thrown:
+                self._thrown = None
+                raise thrown
+            if ending == "answered":
+                self._leg.end()
+            elif rejection := attempt.rejection:
+                if attempt.routed and rejection.status in _ROUTERS_OWN:
+                    message = "The router refused the request, by a limit or key in router.args."
+                    raise Refusal(rejection.status, message, "refused_by_router")
+                self._leg.rejected(rejection.status, bytes(rejection.body))
+            else:
+                return Refusal(502, "The connection to a worker keeps breaking.", "worker_error")
+        except Broken as broken:
+            status = broken.status if broken.status in (429, 500, 503) else 502
+            return Refusal(status, broken.message, "worker_error")
+        return None
+
+    async def _recover(
+        self, attempt: Attempt, ending: Ending, error: Refusal, apart: list[Life] | None
+    ) -> None:
+        """Returns when the next attempt is due. `apart` is None for a call that cannot kill."""
+        if self._leg.progress >= self._mark + poison.PROGRESS:
+            self._errors = 0
+        if ending == "short":
+            self._short_since = self._short_since or time.monotonic()
+            self._exchange.patience(self._short_since, "a free file descriptor")
+            await asyncio.sleep(_SHORTAGE_PAUSE)
+            return
+        self._short_since = None
+        if ending in ("drained", "silent"):
+            self._moved_at = self._leg.progress
+            return
+        lives = attempt.involved
+        if not self._strikes:
+            apart = apart and []  # it was acquitted meanwhile
+        if ending != "unreachable" and apart is not None:
+            self._strikes.note(lives)
+        for life in lives if ending != "lost" else ():
+            self._fleet.probe(life, shun=False)
+        wait = _TRIAL_INQUEST_SECONDS if apart else _INQUEST_SECONDS
+        if ending == "lost" or await self._fleet.inquest(lives, wait):
+            self._strikes.note_trial(apart if apart and ending != "unreachable" else ())
+            self._judge()
+            return
+        self._avoid = set() if attempt.routed else set(lives)
+        if self._errors == len(BACK_OFF):
+            raise error
+        self._errors += 1
+        await asyncio.sleep(BACK_OFF[self._errors - 1])
+        self._judge()
+
+    def _judge(self) -> None:
+        if self._strikes.convicted:
+            raise PoisonError(self._strikes.deaths)

@@ -1,0 +1,125 @@
+"""Keeps the directory true, and tells attempts and waiting requests of each change."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection
+
+from pdserve.gateway import picking
+from pdserve.gateway.http.upstream import Pool
+from pdserve.gateway.workers import Directory, Life
+from pdserve.status import gateway as wire
+
+_log = logging.getLogger(__name__)
+
+_REVIEW_SECONDS = 0.05
+_PROBE_SECONDS = 5
+_PROBE_AGAIN = 0.25
+
+
+class Fleet:
+    def __init__(self, report: Callable[[wire.FromGateway], None]) -> None:
+        self.directory = Directory()
+        self.pool = Pool()
+        self.report = report
+        self.unsupervised_since: float | None = None
+        self.on_router_loss: set[Callable[[], None]] = set()
+        self._changed = asyncio.Event()
+        self._probes: dict[Life, asyncio.Task[None]] = {}
+        self._reviewing: asyncio.TimerHandle | None = None
+        self._reported: dict[str, int] | None = None
+
+    def apply(self, document: wire.Document) -> None:
+        before, router = self.directory.document.router, document.router
+        gone = self.directory.apply(document)
+        for life in [*gone, *self.directory]:
+            if life.lost:
+                self._evict(life)
+        if before and before.up and not (router and router.up and router.life == before.life):
+            self.pool.forget(before.url)
+            for notify in list(self.on_router_loss):
+                notify()
+        self.wake()
+
+    def usable(self, model: str) -> list[Life]:
+        return [life for life in self.directory.lives(model) if life.usable]
+
+    def serves(self, model: str) -> bool:
+        return picking.has_path(self.usable(model))
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def change(self, timeout: float) -> None:
+        """Returns when a path may have opened, a death been confirmed, or the time is up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    def review(self, *, afresh: bool = False) -> None:
+        """Moves requests off workers that are leaving, and reports those that remain."""
+        if self._reviewing:
+            self._reviewing.cancel()
+        leaving = [x for x in self.directory if x.worker.state in ("draining", "silent")]
+        for life in leaving:
+            for attempt in list(life.attempts):
+                attempt.review(life)
+        counts = {x.worker.id: len(x.attempts) for x in leaving if x.worker.state == "draining"}
+        if afresh or counts != self._reported:
+            self._reported = counts
+            self.report(wire.Draining(sequence=self.directory.document.sequence, open=counts))
+        busy = any(life.attempts for life in leaving)
+        loop = asyncio.get_running_loop()
+        self._reviewing = loop.call_later(_REVIEW_SECONDS, self.review) if busy else None
+
+    def probe(self, life: Life, *, shun: bool) -> None:
+        """Finds out whether it lives, sooner than the supervisor can say."""
+        if life.lost:
+            return
+        life.shunned |= shun
+        if life not in self._probes:
+            self._probes[life] = asyncio.create_task(self._probe(life))
+
+    async def inquest(self, lives: Collection[Life], timeout: float) -> bool:
+        """Whether one of these, which are being probed, is lost."""
+        deadline = time.monotonic() + timeout
+        while not any(life.lost for life in lives):
+            left = deadline - time.monotonic()
+            if left <= 0 or not any(life in self._probes for life in lives):
+                return False
+            await self.change(left)
+        return True
+
+    def _evict(self, life: Life) -> None:
+        self.pool.forget(life.worker.url)
+        for attempt in list(life.attempts):
+            attempt.review(life)
+
+    async def _probe(self, life: Life) -> None:
+        try:
+            while life.listed and life.worker.state not in ("hung", "dead"):
+                if await self._answers(life):
+                    life.shunned = life.unreachable = life.crashed = False
+                    return
+                await asyncio.sleep(_PROBE_AGAIN)
+        finally:
+            del self._probes[life]
+            self.wake()
+
+    async def _answers(self, life: Life) -> bool:
+        worker = life.worker
+        self.pool.forget(worker.url)  # only a new connection is proof
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                reply = await self.pool.ask(worker.url, "GET", "/model_info", {})
+        except TimeoutError:
+            return False
+        if reply.failure in ("refused", "broken") and not life.unreachable:
+            _log.warning("%s does not answer: its requests go elsewhere", worker.id)
+            life.shunned = life.unreachable = True
+            life.crashed = life.listed and life.worker.state != "draining"
+            self._evict(life)
+            self.wake()
+        return not reply.failure

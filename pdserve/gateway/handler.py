@@ -1,0 +1,183 @@
+"""Takes each request from the server, checks it, and sends it its way."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Iterator
+
+from pdserve.gateway import access, catalogue, dialects, routes
+from pdserve.gateway.delivery import Delivery, PoisonError
+from pdserve.gateway.dialects import Refusal
+from pdserve.gateway.exchange import JSON, Exchange
+from pdserve.gateway.fleet import Fleet
+from pdserve.gateway.http.messages import Head
+from pdserve.gateway.http.server import Client
+from pdserve.gateway.metrics import Metrics
+from pdserve.gateway.passthrough import pass_through
+from pdserve.gateway.poison import Convicts
+from pdserve.gateway.records import Records
+from pdserve.status import gateway as wire
+
+_log = logging.getLogger(__name__)
+
+_LEGS_AT_ONCE = 64
+_KEY_SECONDS = 5
+_UNREAD = Head("", "", "", {}, keep_alive=False, modern=True)
+
+
+class Handler:
+    def __init__(self, fleet: Fleet) -> None:
+        self.records = Records()
+        self.metrics = Metrics()
+        self.open: dict[Exchange, asyncio.Task[None]] = {}
+        self.stopping = False
+        self._fleet = fleet
+        self._router_keys = access.RouterKeys(fleet)
+        self._convicts = Convicts()
+
+    def screen(self, client: Client, head: Head) -> None:
+        route = routes.find(head.path)
+        if route and head.method == "OPTIONS":
+            return
+        headers = {}
+        if route is None:
+            refusal = Refusal(404, f"Nothing is served at {head.path[:200]}.", "unknown_route")
+        elif head.method not in route.methods:
+            headers[b"allow"] = ", ".join(route.methods).encode()
+            refusal = Refusal(405, f"Use {' or '.join(route.methods)} here.", "wrong_method")
+        elif route.keyed and access.verdict(self._fleet.directory.document, head.headers) is False:
+            headers[b"www-authenticate"] = b"Bearer"
+            refusal = access.wrong_key()
+        else:
+            return
+        exchange = Exchange(self._fleet, client, head)
+        exchange.refuse(refusal, headers)
+        self._file(exchange)
+
+    def reject(self, client: Client, head: Head | None, status: int, message: str) -> None:
+        exchange = Exchange(self._fleet, client, head or _UNREAD)
+        exchange.refuse(Refusal(status, message))
+        self._file(exchange)
+
+    def serve(self, client: Client, head: Head, body: bytes) -> None:
+        exchange = Exchange(self._fleet, client, head)
+        # In a list, so that the bytes can be let go of once they are parsed.
+        task = self.open[exchange] = asyncio.create_task(self._serve(exchange, [body]))
+        task.add_done_callback(functools.partial(self._ended, exchange))
+        client.on_leave = task.cancel
+
+    def _ended(self, exchange: Exchange, _: object) -> None:
+        del self.open[exchange]
+        if exchange.outcome == "open":
+            exchange.outcome = "abandoned"
+        route = routes.find(exchange.head.path)
+        if route and route.keyed:  # checks of health would crowd out the rest
+            self._file(exchange)
+
+    def _file(self, exchange: Exchange) -> None:
+        record = exchange.record()
+        self.records.add(record)
+        self.metrics.ended(record)
+
+    async def _serve(self, exchange: Exchange, body: list[bytes]) -> None:
+        head, route = exchange.head, routes.find(exchange.head.path)
+        assert route
+        try:
+            if head.method == "OPTIONS":
+                exchange.respond(204, {}, b"")
+            elif route.kind == "health":
+                exchange.respond(200, {b"content-type": b"text/plain"}, b"OK")
+            elif route.kind == "readiness":
+                status, states = catalogue.readiness(self._fleet, head, stopping=self.stopping)
+                exchange.respond(status, JSON, states)
+            elif route.kind == "models":
+                exchange.respond(200, JSON, await catalogue.models(self._fleet, head))
+            elif route.kind == "router":
+                await pass_through(exchange, body.pop())
+            else:
+                await self._check_key(exchange)
+                await self._generate(exchange, body)
+        except Refusal as refusal:
+            exchange.refuse(refusal)
+        except Exception:
+            _log.exception("request %s met a bug", exchange.id)
+            message = f"The gateway failed. Its log tells of request {exchange.id}."
+            exchange.refuse(Refusal(500, message, "gateway_error"))
+
+    async def _check_key(self, exchange: Exchange) -> None:
+        headers, keys, directory = exchange.head.headers, self._router_keys, self._fleet.directory
+        while (good := access.verdict(directory.document, headers)) is None:
+            if good := keys.accepted(headers):
+                break
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_KEY_SECONDS):
+                    good = await keys.ask(headers)
+                if good is not None:
+                    break
+            await self._fleet.change(min(0.25, exchange.patience(exchange.arrival, "the router")))
+        if not good:
+            raise access.wrong_key()
+
+    async def _generate(self, exchange: Exchange, raw: list[bytes]) -> None:
+        fingerprint = hash(raw[0])
+        model, reply = self._read(exchange, raw.pop())
+        if self._convicts.holds(fingerprint, time.monotonic()):
+            raise _poison(exchange, "The same request")
+        legs = iter(reply.legs)
+        try:
+            if len(reply.legs) == 1:
+                await self._deliver(exchange, model, legs)
+            else:
+                await self._deliver_together(exchange, model, legs, len(reply.legs))
+        except PoisonError as error:
+            self._convicts.add(fingerprint, time.monotonic())
+            ended = tuple(wire.Life(worker=x.worker.id, life=x.worker.life) for x in error.deaths)
+            self._fleet.report(wire.Poison(request=exchange.id, model=model, ended=ended))
+            raise _poison(exchange, "This request") from None
+        last = reply.finish()
+        if not reply.streamed:
+            exchange.respond(200, JSON, last)
+            return
+        if exchange.status is None:
+            exchange.start()
+        exchange.finish(last)
+
+    def _read(self, exchange: Exchange, raw: bytes) -> tuple[str, dialects.Reply]:
+        directory, body = self._fleet.directory, dialects.parse(raw)
+        name = body.get("model")
+        if not isinstance(name, str | None):
+            raise Refusal(400, "`model` must be a string.")
+        if (model := directory.resolve(name)) is None:
+            raise catalogue.unknown_model(directory.document, name)
+        exchange.model = model.name
+        lives = directory.lives(model.name)
+        roles = {life.worker.role for life in lives}
+        # Workers that are yet to start may be of any role, and a plan for a split suits them all.
+        split = roles != {"direct"}
+        exchange.reply = dialects.Reply(
+            exchange.head.path, body, split=split, direct="direct" in roles
+        )
+        return model.name, exchange.reply
+
+    async def _deliver(self, exchange: Exchange, model: str, legs: Iterator[dialects.Leg]) -> None:
+        for leg in legs:
+            await Delivery(exchange, model, leg, self.metrics).run()
+
+    async def _deliver_together(
+        self, exchange: Exchange, model: str, legs: Iterator[dialects.Leg], count: int
+    ) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(count, _LEGS_AT_ONCE)):
+                    group.create_task(self._deliver(exchange, model, legs))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+
+def _poison(exchange: Exchange, subject: str) -> Refusal:
+    """422 is a status that no client retries."""
+    exchange.outcome = "poison"
+    message = f"{subject} was running on each of three workers as it crashed or hung, "
+    return Refusal(422, message + "so it is not tried again.", "poison_request")

@@ -1,0 +1,95 @@
+"""What clients got, in Prometheus's text format."""
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from pdserve.status.gateway import Request
+
+_PREFIX = "pdserve_gateway_"
+_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+_HISTOGRAMS = {
+    "first_byte_seconds": "From a streamed request's arrival to its first event.",
+    "request_seconds": "From an answered request's arrival to its last byte.",
+    "held_seconds": "Time that a held request waited for a path.",
+    "pause_seconds": "From the end of a broken attempt to the first output of the next.",
+}
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect.bisect_left(_BOUNDS, value)] += 1
+        self.sum += value
+
+
+class Metrics:
+    """Only names of served models become labels, so clients cannot add series."""
+
+    def __init__(self) -> None:
+        self._requests: Counter[tuple[str, str, int | None]] = Counter()
+        self._retries: Counter[tuple[str, str]] = Counter()
+        self._histograms: dict[str, dict[str, _Histogram]] = {
+            name: defaultdict(_Histogram) for name in _HISTOGRAMS
+        }
+
+    def ended(self, request: Request) -> None:
+        model, histograms = request.model or "", self._histograms
+        self._requests[model, request.outcome, request.status] += 1
+        if request.held:
+            histograms["held_seconds"][model].observe(request.held)
+        if model and request.outcome == "ok":
+            histograms["request_seconds"][model].observe(request.duration)
+        if request.stream and request.status == 200 and request.first_byte is not None:
+            histograms["first_byte_seconds"][model].observe(request.first_byte)
+
+    def retried(self, model: str, reason: str) -> None:
+        self._retries[model, reason] += 1
+
+    def paused(self, model: str, seconds: float) -> None:
+        self._histograms["pause_seconds"][model].observe(seconds)
+
+    def render(self, connections: int, open_: Mapping[str, int], held: Mapping[str, int]) -> str:
+        return "".join(f"{line}\n" for line in self._lines(connections, open_, held))
+
+    def _lines(
+        self, connections: int, open_: Mapping[str, int], held: Mapping[str, int]
+    ) -> Iterator[str]:
+        yield from _heading("requests_total", "counter", "Requests, by how they ended.")
+        for (model, outcome, status), count in self._requests.items():
+            yield _sample(
+                "requests_total", count, model=model, outcome=outcome, status=status or ""
+            )
+        yield from _heading("retries_total", "counter", "Attempts that were cut short, by cause.")
+        for (model, reason), count in self._retries.items():
+            yield _sample("retries_total", count, model=model, reason=reason)
+        yield from _heading("connections", "gauge", "Open connections of clients.")
+        yield _sample("connections", connections)
+        yield from _heading("open_requests", "gauge", "Requests that have not ended.")
+        yield from (_sample("open_requests", n, model=model) for model, n in open_.items())
+        yield from _heading("held_requests", "gauge", "Requests that wait for a path.")
+        yield from (_sample("held_requests", n, model=model) for model, n in held.items())
+        for name, meaning in _HISTOGRAMS.items():
+            yield from _heading(name, "histogram", meaning)
+            for model, histogram in self._histograms[name].items():
+                total = 0
+                for bound, count in zip((*_BOUNDS, "+Inf"), histogram.counts, strict=True):
+                    total += count
+                    yield _sample(f"{name}_bucket", total, model=model, le=bound)
+                yield _sample(f"{name}_sum", histogram.sum, model=model)
+                yield _sample(f"{name}_count", total, model=model)
+
+
+def _heading(name: str, kind: str, meaning: str) -> list[str]:
+    return [f"# HELP {_PREFIX}{name} {meaning}", f"# TYPE {_PREFIX}{name} {kind}"]
+
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+def _sample(name: str, value: float, **labels: object) -> str:
+    pairs = ",".join(f'{key}="{str(text).translate(_ESCAPES)}"' for key, text in labels.items())
+    return f"{_PREFIX}{name}{{{pairs}}} {value}" if pairs else f"{_PREFIX}{name} {value}"

@@ -1,0 +1,79 @@
+"""Tells a request that kills workers from those that were merely there.
+
+Each death under a request is a strike. After one it is sent again at once. After two it is a
+suspect, and runs where no other struck request does. A third death there convicts it. New output
+wipes the strikes, because a poison request kills at the same point each time and gets no further.
+"""
+
+from collections.abc import Collection
+
+from pdserve.gateway.workers import Life
+
+SUSPECT = 2  # strikes
+PROGRESS = 16  # events of new output
+_REMEMBER_SECONDS = 600
+_REMEMBERED = 1024
+
+
+class Strikes:
+    """A death may be confirmed after the request has moved on, so they are counted on demand."""
+
+    __slots__ = ("_breaks", "_tried_on")
+
+    def __init__(self) -> None:
+        self._breaks: list[Collection[Life]] = []
+        self._tried_on: list[Life] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._breaks)
+
+    def note(self, lives: Collection[Life]) -> None:
+        """An attempt broke while `lives` had it."""
+        self._breaks.append(lives)
+
+    def note_trial(self, apart: Collection[Life]) -> None:
+        """On these it was the only suspect, and one of its workers was lost."""
+        if self._breaks:
+            self._tried_on = [life for life in apart if life in self._breaks[-1]]
+
+    def clear(self) -> None:
+        self._breaks, self._tried_on = [], []
+
+    @property
+    def deaths(self) -> list[Life]:
+        """One for each attempt that a death broke."""
+        found: list[Life] = []
+        for lives in self._breaks:
+            found += [life for life in lives if life.killed and life not in found][:1]
+        return found
+
+    @property
+    def convicted(self) -> bool:
+        return len(self.deaths) > SUSPECT and any(life.killed for life in self._tried_on)
+
+    def apart(self, path: Collection[Life]) -> list[Life]:
+        """The workers of `path` that are on trial with it: those of a kind that it saw die."""
+        deaths = self.deaths
+        if len(deaths) < SUSPECT:
+            return []
+        roles = {life.worker.role for life in deaths}
+        return [x for x in path if x.worker.role in {*roles, "direct"} or "direct" in roles]
+
+    def allows(self, life: Life, request: object) -> bool:
+        """A struck request stays away from another's trial, or the wrong one could be convicted."""
+        return all(other is request for other in life.trial.values()) or not self.deaths
+
+
+class Convicts:
+    """Bodies that were convicted lately, so that a client which insists ends no more workers."""
+
+    def __init__(self) -> None:
+        self._until: dict[int, float] = {}
+
+    def add(self, fingerprint: int, now: float) -> None:
+        self._until[fingerprint] = now + _REMEMBER_SECONDS
+        if len(self._until) > _REMEMBERED:
+            del self._until[next(iter(self._until))]
+
+    def holds(self, fingerprint: int, now: float) -> bool:
+        return self._until.get(fingerprint, now) > now

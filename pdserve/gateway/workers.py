@@ -1,0 +1,82 @@
+"""The workers as the gateway knows them: the supervisor's word, and what connections showed."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from pdserve.status.gateway import Document, Model, Worker
+
+
+class Tenant(Protocol):
+    """An attempt, as a worker's life sees it."""
+
+    def review(self, life: "Life") -> None: ...
+
+
+class Life:
+    """One run of a worker."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.listed = True
+        self.shunned = False  # a connection to it broke, and it has not answered since
+        self.unreachable = False  # and it takes no new one
+        self.crashed = False  # which was not planned
+        self.attempts: set[Tenant] = set()
+        self.load = 0  # requests in flight; on a prefill, their bytes
+        self.picked = 0  # the turn at which it was last picked
+        self.trial: dict[Tenant, object] = {}  # the attempts of a suspect, to their one request
+        self.catalogue: list[dict[str, Any]] | None = None  # its own /v1/models
+
+    @property
+    def usable(self) -> bool:
+        return self.worker.state == "serving" and self.listed and not self.shunned
+
+    @property
+    def lost(self) -> bool:
+        """It will not answer what it was sent."""
+        return self.unreachable or not self.listed or self.worker.state in ("hung", "dead")
+
+    @property
+    def killed(self) -> bool:
+        """It ended in a way that a request could have caused."""
+        fault = self.crashed or self.worker.state in ("hung", "dead")
+        return fault and not self.worker.blameless
+
+
+class Directory:
+    def __init__(self) -> None:
+        self.document = Document(sequence=0)
+        self._models: dict[str, Model] = {}
+        self._lives: dict[tuple[str, int], Life] = {}
+        self._by_model: dict[str, list[Life]] = {}
+
+    def __iter__(self) -> Iterator[Life]:
+        return iter(self._lives.values())
+
+    def apply(self, document: Document) -> list[Life]:
+        """Returns the lives that it no longer lists."""
+        self.document = document
+        self._models = {model.name: model for model in document.models}
+        before, self._lives, self._by_model = self._lives, {}, {}
+        for worker in document.workers:
+            life = before.pop((worker.id, worker.life), None) or Life(worker)
+            life.worker = worker
+            self._lives[worker.id, worker.life] = life
+            self._by_model.setdefault(worker.model, []).append(life)
+        for life in before.values():
+            life.listed = False
+        return list(before.values())
+
+    def lives(self, model: str) -> list[Life]:
+        return self._by_model.get(model, [])
+
+    def model(self, name: str) -> Model | None:
+        return self._models.get(name)
+
+    def resolve(self, name: str | None) -> Model | None:
+        """The model that a request means. SGLang reads `MODEL:ADAPTER` as one of its LoRAs."""
+        models = self.document.models
+        if name and (found := self.model(name) or self.model(name.partition(":")[0])):
+            return found
+        only = self.document.any_name or (not name and len(models) == 1)
+        return models[0] if only and models else None
