@@ -1,3 +1,5 @@
+import argparse
+import multiprocessing
 import os
 import sys
 import threading
@@ -5,18 +7,28 @@ import time
 
 import setproctitle
 
-from pdserve.child.simulated import settings
+from pdserve.child.simulated import kernels, settings
 from pdserve.child.simulated.faults import Faults
 
 
-def _fork_inner_process(faults: Faults) -> None:
-    """It does no work. But as in SGLang, the worker lives on without it and answers nothing."""
-    parent_alive, held_by_parent = os.pipe()
+def _fork_inner_process(chosen: argparse.Namespace, faults: Faults) -> None:
+    """It only compiles. But as in SGLang, the worker lives on without it and answers nothing."""
+    ours, theirs = multiprocessing.Pipe()
     if (inner := os.fork()) == 0:
-        os.close(held_by_parent)
+        ours.close()
         setproctitle.setproctitle("sglang::scheduler (simulated)")
-        os.read(parent_alive, 1)
-        os._exit(0)
+        try:
+            while True:
+                kernels.build(theirs.recv(), chosen.sim_kernel_cache, chosen.sim_compile_seconds)
+                theirs.send(None)
+        finally:
+            os._exit(0)
+
+    def build_kernel(name: str) -> None:
+        ours.send(name)
+        ours.recv()
+
+    faults.build_kernel = build_kernel
 
     def stall_without_it() -> None:
         os.waitpid(inner, 0)
@@ -28,7 +40,7 @@ def _fork_inner_process(faults: Faults) -> None:
 def main() -> None:
     chosen = settings.parse(sys.argv[1:])
     faults = Faults()
-    _fork_inner_process(faults)
+    _fork_inner_process(chosen, faults)
     began = time.monotonic()
     while (left := chosen.sim_start_seconds - (time.monotonic() - began)) > 0:
         print(f"simulated engine: Load weight begin, {left:.1f} s to go")
@@ -37,6 +49,12 @@ def main() -> None:
         faults.inject(chosen.sim_fault)
     if faults.stalled:
         threading.Event().wait()
+    if faults.has("compile"):
+        faults.build_kernel("attention")
+    if chosen.sim_gpu_memory:
+        from pdserve.child.simulated import memory
+
+        chosen.max_total_tokens = memory.allocate(chosen)
 
     import asyncio  # after the fork, which keeps the inner process small
 

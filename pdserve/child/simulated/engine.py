@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import os
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +12,9 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from pdserve.child.simulated import memory
 from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.metrics import Metrics
 from pdserve.child.simulated.scheduler import Job, Scheduler
 
 _NO_TRANSFER = "2.2.2.2"
@@ -33,6 +37,7 @@ class Engine:
         self.settings = settings
         self.faults = faults
         self.scheduler = Scheduler(settings, faults)
+        self.metrics = Metrics(settings.served_model_name, self.scheduler.tokens)
         self._identity = secrets.token_hex(8)
         self._rooms: dict[int, _Room] = {}
         self._prefills: dict[str, dict[str, Any]] = {}
@@ -48,7 +53,9 @@ class Engine:
         self, prompt: list[int], count: int, body: dict[str, Any]
     ) -> AsyncGenerator[tuple[int, float], None]:
         mode = self.settings.mode
-        job = Job(prompt, 1 if mode == "prefill" else count)
+        sampling = body.get("sampling_params") or body
+        sampled = any(sampling.get(key) for key in ("top_k", "top_p", "min_p"))
+        job = Job(prompt, 1 if mode == "prefill" else count, sampled)
         alone = mode == "null" or body.get("bootstrap_host") == _NO_TRANSFER
         try:
             if alone:
@@ -67,13 +74,16 @@ class Engine:
         room = self._rooms.setdefault(body["bootstrap_room"], _Room())
         try:
             self.scheduler.bootstrapping.add(job)
-            await asyncio.wait_for(room.decode_arrived.wait(), _TIMEOUT)
+            async with asyncio.timeout(_TIMEOUT):
+                await room.decode_arrived.wait()
             self.scheduler.bootstrapping.discard(job)
             await self.scheduler.admit(job)
             self.scheduler.compute(job)
             first = await job.output.get()
             self.scheduler.transferring.add(job)
+            began = time.monotonic()
             await asyncio.sleep(len(job.prompt) * self.settings.sim_transfer_ms / 1000)
+            self.metrics.transferred(len(job.prompt) * memory.TOKEN_BYTES, time.monotonic() - began)
             room.kv = {"kv": job.kv, "first": first}
             job.output.put_nowait(first)
         finally:
@@ -95,6 +105,7 @@ class Engine:
                 "room": body["bootstrap_room"],
                 "port": self.settings.port,
                 "of": prefill["id"],
+                "pid": os.getpid(),
             }
             async with self._session.post(
                 f"{address}/kv", json=asking, raise_for_status=True
@@ -130,6 +141,8 @@ class Engine:
             await self._suffer(asking["port"])
         except TransferError:
             raise web.HTTPBadGateway from None
+        if self.settings.sim_gpu_memory:
+            memory.map_pool(self.settings.sim_gpu_memory, asking["pid"])
         room = self._rooms.setdefault(asking["room"], _Room())
         room.decode_arrived.set()
         try:

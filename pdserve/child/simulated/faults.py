@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 KINDS = (
     *("crash", "stall", "spin", "broken-kv", "failing-kv", "corrupt-kv"),
-    *("flood-log", "stray-child", "ignore-term", "no-switch"),
+    *("flood-log", "stray-child", "ignore-term", "no-switch", "compile"),
 )
 
 
@@ -19,6 +20,7 @@ class Faults:
 
     def __init__(self) -> None:
         self._peers: dict[str, int | None] = {}
+        self.build_kernel: Callable[[str], object] = lambda _: None  # it blocks
 
     def has(self, kind: str, peer: int | None = None) -> bool:
         """`peer` is the HTTP port of the worker at the other end of a transfer."""

@@ -14,9 +14,9 @@ class _Histogram:
         self._counts = [0] * (len(_BOUNDS) + 1)
         self._sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self._sum += seconds
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(_BOUNDS, value)] += 1
+        self._sum += value
 
     def lines(self, labels: str) -> Iterator[str]:
         """As in SGLang, there are none until something has been observed."""
@@ -37,13 +37,19 @@ class Metrics:
         self._tokens = tokens
         self._first = _Histogram("sglang:time_to_first_token_seconds")
         self._later = _Histogram("sglang:inter_token_latency_seconds")
+        self._moved = _Histogram("sglang:kv_transfer_total_mb")
+        self._moving = _Histogram("sglang:kv_transfer_latency_ms")
+
+    def transferred(self, size: int, seconds: float) -> None:
+        self._moved.observe(size / 2**20)
+        self._moving.observe(seconds * 1000)
 
     def observe(self, seconds: float, *, first: bool) -> None:
         (self._first if first else self._later).observe(seconds)
 
     def lines(self) -> Iterator[str]:
-        yield from self._first.lines(self._labels)
-        yield from self._later.lines(self._labels)
+        for histogram in (self._first, self._later, self._moved, self._moving):
+            yield from histogram.lines(self._labels)
         yield from _heading("sglang:num_requests_total", "counter")
         yield f"sglang:num_requests_total{{{self._labels}}} {self.requests}"
         yield from _heading("sglang:realtime_tokens_total", "counter")

@@ -15,6 +15,7 @@ from pdserve.child.simulated.faults import Faults
 class Job:
     prompt: list[int]
     wanted: int
+    sampled: bool = False  # with top-k, top-p or min-p
     kv: int = 0
     prefilled: int = 0
     made: int = 0
@@ -49,6 +50,7 @@ class Scheduler:
         self._woken = asyncio.Event()
         self._idle = True
         self._steps = 0
+        self._kernels: set[str] = set()
         self._prefill_seconds = 0.0
         self.tokens = {"prefill_compute": 0, "prefill_cache": 0, "decode": 0}
         self._beat = time.time()
@@ -90,8 +92,19 @@ class Scheduler:
                 self._woken.clear()
                 await self._woken.wait()
                 continue
+            await self._load_kernels()
             await (self._prefill() if self._prefilling else self._decode())
             self._beat = time.time()
+
+    async def _load_kernels(self) -> None:
+        """No step is taken meanwhile."""
+        if not self._settings.sim_compile_seconds:
+            return
+        sampled = any(job.sampled for job in (*self._prefilling, *self._running))
+        for name, needed in (("sampling", sampled), ("attention", self._faults.has("compile"))):
+            if needed and name not in self._kernels:
+                await asyncio.to_thread(self._faults.build_kernel, name)
+                self._kernels.add(name)
 
     async def _take(self, ms: float) -> None:
         await asyncio.sleep((self._settings.sim_step_ms + ms / self._settings.tp_size) / 1000)

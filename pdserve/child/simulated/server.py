@@ -16,7 +16,6 @@ from aiohttp.http_exceptions import BadHttpMessage
 from pdserve.child.simulated import dialects
 from pdserve.child.simulated.engine import Engine, TransferError
 from pdserve.child.simulated.faults import Faults
-from pdserve.child.simulated.metrics import Metrics
 
 _ROUTES = {
     "/generate": dialects.Native,
@@ -36,7 +35,7 @@ class _Server:
         self._engine = engine
         self._settings = engine.settings
         self._info: dict[str, Any] = {}
-        self._metrics = Metrics(engine.settings.served_model_name, engine.scheduler.tokens)
+        self._metrics = engine.metrics
 
     def app(self) -> web.Application:
         settings = self._settings
@@ -49,6 +48,8 @@ class _Server:
             "page_size": settings.page_size,
             "kv_cache_dtype": settings.kv_cache_dtype,
             "max_total_num_tokens": settings.max_total_tokens,
+            "max_req_input_len": settings.max_total_tokens - 6,
+            "chunked_prefill_size": settings.chunked_prefill_size,
             "max_running_requests": settings.max_running_requests,
             "tp_size": settings.tp_size,
             "dp_size": 1,
