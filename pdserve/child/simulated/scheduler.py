@@ -31,7 +31,7 @@ class Job:
         self.output.put_nowait((token, logprob))
 
     def step(self) -> None:
-        token = tokens.greedy(self.kv)
+        token = tokens.choose(self.kv)
         self.emit(token, tokens.logprob(self.kv, token))
 
 

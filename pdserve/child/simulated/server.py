@@ -4,28 +4,27 @@ import argparse
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import signal
 import time
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage
 
-from pdserve.child.simulated import dialects
+from pdserve.child.simulated import dialects, tokens
 from pdserve.child.simulated.engine import Engine, TransferError
 from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.sequence import Sequence
+from pdserve.child.simulated.typed import ROUTES
 
-_ROUTES = {
-    "/generate": dialects.Native,
-    "/v1/completions": dialects.Completion,
-    "/v1/chat/completions": dialects.Chat,
-}
+_TOKENIZER = {"tokenize": dialects.tokenize, "detokenize": dialects.detokenize}
+_BAD_REQUEST = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 
-def _error(status: int, error: Exception) -> dict[str, Any]:
-    return {"error": {"message": str(error), "code": status}}
+def _refusal(status: int, error: object) -> web.Response:
+    return web.json_response(dialects.error(status, error), status=status)
 
 
 class _Server:
@@ -43,6 +42,8 @@ class _Server:
             "model_path": settings.model_path,
             "served_model_name": settings.served_model_name,
             "is_generation": True,
+            "reasoning_parser": settings.reasoning_parser,
+            "tool_call_parser": settings.tool_call_parser,
             "disaggregation_mode": settings.mode,
             "disaggregation_bootstrap_port": settings.bootstrap_port,
             "page_size": settings.page_size,
@@ -73,7 +74,10 @@ class _Server:
         app.router.add_post("/simulate/fault", self._fault)
         app.router.add_post("/pd_role_switch", self._switch_role)
         app.router.add_post("/update_weights_from_disk", self._update_weights)
-        for path in _ROUTES:
+        for name in _TOKENIZER:
+            app.router.add_post(f"/{name}", self._tokenize)
+            app.router.add_post(f"/v1/{name}", self._tokenize)
+        for path in ROUTES:
             app.router.add_post(path, self._generate)
         return app
 
@@ -91,7 +95,7 @@ class _Server:
         try:
             self._engine.faults.inject(body["fault"], body.get("peer"))
         except ValueError as error:
-            return web.json_response(_error(400, error), status=400)
+            return _refusal(400, error)
         return web.json_response({})
 
     async def _switch_role(self, request: web.Request) -> web.Response:
@@ -111,16 +115,23 @@ class _Server:
         self._info["model_path"] = (await request.json())["model_path"]
         return web.json_response({"success": True})
 
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        answer = _TOKENIZER[request.path.rpartition("/")[2]]
+        try:
+            return web.json_response(answer(await request.json(), self._settings))
+        except _BAD_REQUEST as error:
+            return _refusal(400, error)
+
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         settings = self._settings
         try:
-            talk = _ROUTES[request.path](await request.json(), settings.served_model_name)
+            talk = ROUTES[request.path](await request.json(), settings)
             if settings.mode != "null" and talk.body.get("bootstrap_room") is None:
                 raise ValueError("a disaggregated request needs a bootstrap room")
-            if len(talk.prompt) + talk.count > settings.max_total_tokens:
+            if any(len(s.prompt) + s.count > settings.max_total_tokens for s in talk.sequences):
                 raise ValueError(f"the request exceeds {settings.max_total_tokens} tokens")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return web.json_response(_error(400, error), status=400)
+        except _BAD_REQUEST as error:
+            return _refusal(400, error)
         self.in_flight += 1
         try:
             return await self._answer(request, talk)
@@ -131,33 +142,72 @@ class _Server:
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         streaming = talk.body.get("stream")
 
-        async def send(*chunks: object) -> None:
-            await stream.write("".join(f"data: {json.dumps(c)}\n\n" for c in chunks).encode())
-
-        total = 1 if self._settings.mode == "prefill" else talk.count
-        last = time.monotonic()
-        with contextlib.suppress(ConnectionError):
-            if streaming:
+        async def send(events: bytes) -> None:
+            if not stream.prepared:
                 await stream.prepare(request)
+            if events:
+                await stream.write(events)
+
+        with contextlib.suppress(ConnectionError):
+            if streaming and talk.eager:
+                await send(talk.opening())
+            if talk.n > 1 and self._settings.mode != "null":
+                await asyncio.Event().wait()  # as in SGLang, where the samples share one room
+            runs = [self._run(talk, each, send if streaming else None) for each in talk.sequences]
             try:
-                made = self._engine.generate(talk.prompt, talk.count, talk.body)
-                async with contextlib.aclosing(made):
-                    async for token in made:
-                        before, last = last, time.monotonic()
-                        if self._settings.mode != "prefill":
-                            self._metrics.observe(last - before, first=not talk.output)
-                        talk.output.append(token)
-                        if streaming:
-                            await send(*talk.chunks(last=len(talk.output) == total))
-                self._metrics.requests += 1
+                await (runs[0] if len(runs) == 1 else _together(runs))
             except TransferError as error:
                 if not streaming:
-                    return web.json_response(_error(500, error), status=500)
-                await send(_error(500, error))
+                    return _refusal(500, error)
+                await send(talk.failure(500, error))
+                return stream
+            self._metrics.requests += 1
             if not streaming:
                 return web.json_response(talk.whole())
-            await stream.write_eof(b"data: [DONE]\n\n")
+            await send(talk.closing())
         return stream
+
+    async def _run(
+        self,
+        talk: dialects.Native,
+        sequence: Sequence,
+        send: Callable[[bytes], Awaitable[None]] | None,
+    ) -> None:
+        mode, last = self._settings.mode, time.monotonic()
+        if mode == "prefill":
+            sequence.count = 1
+        fatal = {"prefill": {tokens.CRASH_PREFILL}, "decode": {tokens.CRASH}}
+        poisoned = fatal.get(mode, {tokens.CRASH, tokens.CRASH_PREFILL}) & set(sequence.prompt)
+        body = talk.body | _rendezvous(talk.body, sequence.index)
+        made = self._engine.generate(sequence.prompt, sequence.count, body)
+        async with contextlib.aclosing(made):
+            async for token in made:
+                if poisoned:
+                    self._engine.faults.inject("crash")
+                before, last = last, time.monotonic()
+                if mode != "prefill":
+                    self._metrics.observe(last - before, first=not sequence.scored)
+                if (step := sequence.add(*token)) and send:
+                    await send(talk.events(sequence, step))
+                if sequence.finish:
+                    break
+
+
+def _rendezvous(body: dict[str, Any], index: int) -> dict[str, Any]:
+    """A batch has a list of each, or one room that is counted up from."""
+    given = {key: value for key, value in body.items() if key.startswith("bootstrap_")}
+    if isinstance(given.get("bootstrap_room"), int):
+        given["bootstrap_room"] += index
+    return {key: value[index] if isinstance(value, list) else value for key, value in given.items()}
+
+
+async def _together(runs: list[Coroutine[Any, Any, None]]) -> None:
+    tasks = [asyncio.create_task(run) for run in runs]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def serve(settings: argparse.Namespace, faults: Faults) -> None:

@@ -1,0 +1,127 @@
+"""/v1/messages and /v1/responses, each a chat in another shape. They have text and no more."""
+
+import argparse
+import secrets
+from typing import Any
+
+from pdserve.child.simulated import dialects
+from pdserve.child.simulated.dialects import DONE, Chat, Native
+from pdserve.child.simulated.sequence import Json, Sequence, Step
+
+_UNREASONED = {"chat_template_kwargs": {"enable_thinking": False}, "tools": None}
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (kind.encode(), dialects.event({"type": kind, **fields}))
+
+
+class Messages(Chat):
+    eager = True
+
+    def __init__(self, body: Json, settings: argparse.Namespace) -> None:
+        system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+        chat = {"messages": system + body["messages"], "stop": body.get("stop_sequences")}
+        super().__init__(body | chat | _UNREASONED, settings)
+
+    def _message(self, content: list[Json], made: int) -> Json:
+        usage = {"input_tokens": len(self.sequences[0].prompt), "output_tokens": made}
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
+        return head | {"content": content, "model": self.body.get("model"), "usage": usage}
+
+    def _stop(self) -> Json:
+        cut = self._ending(self.sequences[0].finish)["finish_reason"] == "length"
+        return {"stop_reason": "max_tokens" if cut else "end_turn"}
+
+    def whole(self) -> Json:
+        [only] = self.sequences
+        return self._message([{"type": "text", "text": only.text}], len(only.scored)) | self._stop()
+
+    def events(self, sequence: Sequence, step: Step) -> bytes:
+        out = b""
+        if step.first:
+            out += _event("message_start", message=self._message([], 0))
+            out += _event(
+                "content_block_start", index=0, content_block={"type": "text", "text": ""}
+            )
+        delta = {"type": "text_delta", "text": step.text}
+        return out + (_event("content_block_delta", index=0, delta=delta) if step.text else b"")
+
+    def closing(self) -> bytes:
+        usage = {"output_tokens": len(self.sequences[0].scored)}
+        last = _event("message_delta", delta=self._stop(), usage=usage)
+        return _event("content_block_stop", index=0) + last + _event("message_stop")
+
+    def failure(self, status: int, message: object) -> bytes:
+        error = _event("error", error={"type": "api_error", "message": str(message)})
+        return _event("content_block_stop", index=0) + error + _event("message_stop")
+
+
+class Responses(Chat):
+    eager = True
+
+    def __init__(self, body: Json, settings: argparse.Namespace) -> None:
+        given = body["input"]
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        chat = {"messages": messages, "max_tokens": body.get("max_output_tokens")}
+        super().__init__(body | chat | _UNREASONED, settings)
+        self._numbered = -1
+        self._place = {"item_id": f"msg_{secrets.token_hex(16)}", "output_index": 0}
+        self._place |= {"content_index": 0}
+
+    def _next(self, kind: str, **fields: Any) -> bytes:
+        self._numbered += 1
+        return _event(f"response.{kind}", **fields, sequence_number=self._numbered)
+
+    def _part(self, text: str) -> Json:
+        return {"type": "output_text", "text": text, "annotations": []}
+
+    def _item(self, status: str, *content: Json) -> Json:
+        item = {"id": self._place["item_id"], "type": "message", "role": "assistant"}
+        return item | {"status": status, "content": content}
+
+    def _response(self, status: str, **more: Any) -> Json:
+        head = {"id": f"resp_{self.id}", "object": "response", "created_at": self.created}
+        return head | {"model": self.body.get("model"), "output": [], "status": status} | more
+
+    def whole(self) -> Json:
+        [only] = self.sequences
+        usage = {"input_tokens": len(only.prompt), "output_tokens": len(only.scored)}
+        cut = self._ending(only.finish)["finish_reason"] == "length"
+        return self._response(
+            "incomplete" if cut else "completed",
+            output=[self._item("completed", self._part(only.text))],
+            usage=usage | {"total_tokens": sum(usage.values())},
+        )
+
+    def opening(self) -> bytes:
+        response = self._response("in_progress")
+        return b"".join(self._next(kind, response=response) for kind in ("created", "in_progress"))
+
+    def events(self, sequence: Sequence, step: Step) -> bytes:
+        out = b""
+        if step.first:
+            out += self._next("output_item.added", output_index=0, item=self._item("in_progress"))
+            out += self._next("content_part.added", **self._place, part=self._part(""))
+        if step.text:
+            out += self._next("output_text.delta", **self._place, delta=step.text, logprobs=[])
+        return out
+
+    def closing(self) -> bytes:
+        text, response = self.sequences[0].text, self.whole()
+        out = self._next("output_text.done", **self._place, text=text, logprobs=[])
+        out += self._next("content_part.done", **self._place, part=self._part(text))
+        out += self._next("output_item.done", output_index=0, item=response["output"][0])
+        return out + self._next(response["status"], response=response) + DONE
+
+    def failure(self, status: int, message: object) -> bytes:
+        error = {"code": "server_error", "message": str(message)}
+        return self._next("failed", response=self._response("failed", error=error)) + DONE
+
+
+ROUTES: dict[str, type[Native]] = {
+    "/generate": Native,
+    "/v1/completions": dialects.Completion,
+    "/v1/chat/completions": Chat,
+    "/v1/messages": Messages,
+    "/v1/responses": Responses,
+}
