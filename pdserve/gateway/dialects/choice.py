@@ -1,6 +1,7 @@
 """One choice of a streamed completion or chat, and the reader of each call that adds to it."""
 
 import re
+import sys
 from dataclasses import dataclass, field
 
 import orjson
@@ -46,7 +47,7 @@ class Choice:
     identity: Json = field(default_factory=dict)  # id, created and model, which all choices share
     transcript: Transcript = field(default_factory=Transcript)
     opened: bool = False
-    entries: int = 0  # of logprobs that the client has, not counting the prompt's
+    tokens_sent: int = 0  # before the open call
     prompt_scores: Json | None = None
     prompt_tokens: int | None = None
     reasoning_tokens: int = 0
@@ -86,10 +87,9 @@ class ChoiceReader(EventReader):
         self._overlaps = [
             Overlap(text_of(sent, kind)[len(text_of(start.kept, kind)) :]) for kind in (False, True)
         ]
-        self._spare_ids = (sent[-1].count or 0) - start.tokens if sent and not choice.chat else 0
-        self._spare_entries = 0 if start.kept else choice.entries
+        choice.tokens_sent = max(choice.tokens_sent, (sent[-1].count or 0) if sent else 0)
         self._held = Spool()
-        self._held_events = self._held_entries = 0
+        self._held_events = 0
         self._closing = self._finished = False
         self._form: re.Pattern[bytes] | None = None
         self._head = self._our_head = self._our_end = self._record = b""
@@ -118,6 +118,8 @@ class ChoiceReader(EventReader):
         options = self._choice.options
         if options.stream_options.continuous_usage_stats or options.return_token_ids:
             return
+        if not options.separate_reasoning:
+            return  # only each event's usage tells where the reasoning ends
         head = event[: event.find(_FIRST_CHOICE) + len(_FIRST_CHOICE)]
         for form in _FORMS:
             if (match := form.fullmatch(event, len(head))) and match[1] in out:
@@ -159,9 +161,10 @@ class ChoiceReader(EventReader):
         else:
             thought = 0 if start.answering else usage.get("reasoning_tokens") or 0
             made = start.tokens + usage["completion_tokens"]
+            details = usage.get("prompt_tokens_details")
             usage |= usage_of(choice.prompt_tokens or 0, made, start.reasoning_tokens + thought)
-            details = usage.get("prompt_tokens_details") or {}
-            if details.get("cached_tokens"):
+            usage["prompt_tokens_details"] = details
+            if details and details.get("cached_tokens"):
                 details["cached_tokens"] = min(details["cached_tokens"], usage["prompt_tokens"])
         if not self._closing:
             choice.reasoning_tokens = usage.get("reasoning_tokens") or 0
@@ -189,7 +192,9 @@ class ChoiceReader(EventReader):
         self._closing |= self._finished or bool(delta.get("tool_calls"))
         if self._closing and any(self._overlaps):
             return self.diverge()
-        self._trim(chunk, item)
+        uncounted = 0 if behind else sys.maxsize
+        new = uncounted if piece.count is None else max(piece.count - choice.tokens_sent, 0)
+        self._trim(chunk, item, new)
         if choice.chat and delta.get("role") and choice.opened:
             del delta["role"]
             if not (piece.text or self._closing):
@@ -205,14 +210,14 @@ class ChoiceReader(EventReader):
         choice.transcript, choice.opened = self._transcript, True
         self.progress += bool(delta.get(key))
         out = event_of(chunk)
-        if piece.text and not behind and self._spare_ids <= 0:
+        if piece.text and not behind and new:
             self._learn_form(event, out, reasoning)
         if behind and not (delta[key] or item.get("logprobs") or item.get("token_ids")):
             out = b""
         return self._release() + out
 
-    def _trim(self, chunk: Json, item: Json) -> None:
-        """Takes out what the client did not ask for, and what it already has."""
+    def _trim(self, chunk: Json, item: Json, new: int) -> None:
+        """Takes out what the client did not ask for, and all but the last `new` tokens."""
         choice = self._choice
         if not choice.options.stream_options.continuous_usage_stats:
             if choice.chat:
@@ -222,24 +227,19 @@ class ChoiceReader(EventReader):
         ids, prompt = item.pop("token_ids", None), item.pop("prompt_token_ids", None)
         if prompt and not self._continued:
             choice.prompt_tokens = len(prompt)
-        spare = max(self._spare_ids, 0)
         if ids is not None:
-            self._spare_ids -= len(ids)
+            ids = ids[len(ids) - min(new, len(ids)) :]
             if choice.options.return_token_ids:
-                item["token_ids"] = ids[spare:]
+                item["token_ids"] = ids
                 if prompt and not choice.opened:
                     item["prompt_token_ids"] = prompt
         if not (scores := item.get("logprobs")):
             return
         if choice.chat:
-            spare = min(self._spare_entries, len(scores["content"]))
-            self._spare_entries -= spare
-            scores["content"] = scores["content"][spare:]
-            self._held_entries += 0 if any(self._overlaps) else len(scores["content"])
-            item["logprobs"] = scores if scores["content"] else None
+            item["logprobs"] = scores | {"content": scores["content"][-new:]} if new else None
         elif ids is not None and (choice.opened or choice.prompt_scores):
             before = None if choice.opened else choice.prompt_scores
-            item["logprobs"] = joined_scores(before, scores, len(ids[spare:]))
+            item["logprobs"] = joined_scores(before, scores, len(ids))
 
     def _hold(self, out: bytes) -> bytes:
         """Until the stream has ended, a tool call or a last event can still be taken back."""
@@ -250,8 +250,6 @@ class ChoiceReader(EventReader):
         return b"" if self._held_events % KEEP_ALIVE_EVERY else KEEP_ALIVE
 
     def _release(self) -> bytes:
-        self._choice.entries += self._held_entries
-        self._held_entries = 0
         if not self._held:
             return b""
         held, self._held = self._held, Spool()
@@ -259,9 +257,14 @@ class ChoiceReader(EventReader):
 
 
 def usage_of(prompt: int, completion: int, reasoning: int) -> Json:
-    details = {"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {}
-    counts = {"prompt_tokens": prompt, "total_tokens": prompt + completion}
-    return counts | {"completion_tokens": completion, "reasoning_tokens": reasoning} | details
+    return {
+        "prompt_tokens": prompt,
+        "total_tokens": prompt + completion,
+        "completion_tokens": completion,
+        "prompt_tokens_details": None,
+        "reasoning_tokens": reasoning,
+        "completion_tokens_details": {"reasoning_tokens": reasoning} if reasoning else None,
+    }
 
 
 def joined_scores(before: Json | None, scores: Json, last: int) -> Json | None:

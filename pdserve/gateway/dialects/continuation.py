@@ -20,6 +20,7 @@ from pdserve.gateway.dialects.transcript import Piece, text_of
 TOO_LONG = "it is longer than the gateway keeps"
 # Up to this many tokens, a greedy reply is replayed rather than continued inexactly.
 _SHORT = 512
+_STEPS_BACK = 4
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 _STATEFUL = (
     *("stop_regex", "custom_logit_processor", "watermark", "session_params"),
@@ -112,19 +113,17 @@ class _Attempts:
             why = str(error)
         except Refusal as refusal:
             why = f"the worker cannot tokenize it ({refusal.message})"
-        if not (yield from self.replay()):
+        if not ((yield from self.replay()) or self._at_its_end()):
             raise cannot_continue(f"{why}, and a second run did not give the same text")
 
     def _continue(self) -> Script[bool]:
         choice = self._choice
-        pieces = choice.transcript.pieces()
-        if self._at_its_end(pieces):
-            return True
-        if why := obstacle(choice.body, answering=bool(text_of(pieces))):
+        if why := obstacle(choice.body, answering=bool(text_of(choice.transcript.pieces()))):
             raise _NoContinuationError(why)
-        ways = (self._chat,) if choice.chat else (self._from_ids, self._from_text)
-        del pieces
+        ways = (self._step_back, self._chat) if choice.chat else (self._from_ids, self._from_text)
         for way in ways:
+            if way == self._chat and self._at_its_end():
+                return True
             if not (found := (yield from way(choice.transcript.pieces()))):
                 continue
             body, start, exact = found
@@ -145,11 +144,12 @@ class _Attempts:
             return options.max_completion_tokens or options.max_tokens
         return options.max_tokens or 16
 
-    def _at_its_end(self, pieces: list[Piece]) -> bool:
+    def _at_its_end(self) -> bool:
         """A chat's last text and its `finish_reason` are two events, and it can break between."""
-        choice, count = self._choice, pieces[-1].count or 0
-        if not choice.chat:
+        choice, pieces = self._choice, self._choice.transcript.pieces()
+        if not (choice.chat and pieces):
             return False
+        count = pieces[-1].count or 0
         stops, text = choice.options.stop, text_of(pieces)
         shown: Iterator[str] = filter(None, [stops] if isinstance(stops, str) else stops)
         stop = next((s for s in shown if choice.options.no_stop_trim and s in text), None)
@@ -164,7 +164,14 @@ class _Attempts:
 
     def _thought(self, pieces: list[Piece], count: int) -> int:
         counted = self._choice.reasoning_tokens
-        return count if counted and not text_of(pieces) else counted
+        return count if counted and not self._answering(pieces) else min(counted, count)
+
+    def _answering(self, pieces: list[Piece]) -> bool:
+        choice = self._choice
+        if choice.options.separate_reasoning:
+            return bool(text_of(pieces))
+        count, sent = pieces[-1].count or 0, choice.transcript.pieces()[-1].count or 0
+        return choice.reasoning_tokens <= min(count, sent - 1)
 
     def _remaining(self, made: list[int], count: int) -> Json:
         """The request, less the `count` tokens that are spent."""
@@ -218,6 +225,19 @@ class _Attempts:
         body = self._remaining(made, count) | {"prompt": prompt + made}
         return body, Start([*pieces, Piece(False, "", count)], count), False
 
+    def _step_back(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool] | None]:
+        """A chat's last step may have had tokens whose text was yet to come, or the reply's end.
+
+        A greedy model will take that step again, so it is left to.
+        """
+        last = pieces[-1].count
+        if not (self._choice.options.greedy and last):
+            return None
+        kept = [piece for piece in pieces if (piece.count or last) < last]
+        while kept and kept[-1].text.endswith(" ") and len(pieces) - len(kept) < _STEPS_BACK:
+            kept.pop()  # a space can share its token with the start of the next character
+        return (yield from self._chat(kept)) if kept else (self._choice.body, Start(), True)
+
     def _chat(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool]]:
         """SGLang streams no ids for a chat, but each event counts the tokens so far."""
         choice, options = self._choice, self._choice.options
@@ -245,7 +265,7 @@ class _Attempts:
         exact = by_ids and len(made or ()) == count and tokens.REPLACEMENT not in "".join(texts)
         return (
             body,
-            Start(pieces, count, self._thought(pieces, count), bool(text_of(pieces))),
+            Start(pieces, count, self._thought(pieces, count), self._answering(pieces)),
             exact,
         )
 

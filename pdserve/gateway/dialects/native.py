@@ -13,14 +13,15 @@ _INCREMENTAL = "the worker runs with --incremental-streaming-output"
 
 
 class _Reader(EventReader):
-    def __init__(self, call: Call, sent: Json | None, kept: int, scores: Json) -> None:
-        """`kept` tokens of the event `sent` are in this call's prompt."""
+    def __init__(self, call: Call, sent: Json | None, kept: int, said: str, scores: Json) -> None:
+        """`kept` tokens of the event `sent` are in this call's prompt, and `said` is their text."""
         super().__init__(call)
         self.last = b""
         self.optional = sent is not None
         self._sent = sent
         self._behind = sent is not None
         self._kept = kept
+        self._said = said
         self._scores = scores
         self._finish = b""
 
@@ -56,7 +57,7 @@ class _Reader(EventReader):
         """Puts the earlier output before this call's. False until that is news to the client."""
         before, meta, kept = sent["meta_info"], reply["meta_info"], self._kept
         if kept:
-            reply["text"] = sent["text"] + reply["text"]
+            reply["text"] = self._said + reply["text"]
             reply["output_ids"] = sent["output_ids"][:kept] + reply["output_ids"]
             for key, value in before.items():
                 if key.startswith("output_") and isinstance(value, list):
@@ -143,7 +144,7 @@ def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
     if _is_batch(body):
         return (yield from _batch(call))
     [scores] = (yield from _prompt_scores(body, split)) or [{}]
-    reader, last = _Reader(call, None, 0, scores), b""
+    reader, last = _Reader(call, None, 0, "", scores), b""
     [sampling] = samplings(body)
     why = continuation.obstacle(body.get("sampling_params", {})) or continuation.obstacle(body)
     if any(map(body.get, _MEDIA)):
@@ -162,13 +163,15 @@ def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
         sent, asked, kept = orjson.loads(last) if last else None, body, 0
         if sent and len(sent["output_ids"]) != sent["meta_info"]["completion_tokens"]:
             raise cannot_continue(_INCREMENTAL)
+        said = ""
         if sent and not why:
             try:
                 asked, kept = yield from _continued(body, sampling, sent["output_ids"])
+                said = yield from _text_before(sent, kept)
             except Refusal as refusal:
                 why = f"the worker cannot tokenize it ({refusal.message})"
         why = why if kept or why or not sent else "its text ends inside a character"
-        reader = _Reader(Call(GENERATE, asked, via or Via.PAIR), sent, kept, scores)
+        reader = _Reader(Call(GENERATE, asked, via or Via.PAIR), sent, kept, said, scores)
 
 
 def _continued(body: Json, sampling: Sampling, made: list[int]) -> Script[tuple[Json, int]]:
@@ -186,6 +189,16 @@ def _continued(body: Json, sampling: Sampling, made: list[int]) -> Script[tuple[
         rest["min_new_tokens"] = max(sampling.min_new_tokens - kept, 0)
     asked = {"input_ids": prompt + made[:kept], "sampling_params": rest}
     return (without(body, "text", "logprob_start_len") | asked if kept else body), kept
+
+
+def _text_before(sent: Json, kept: int) -> Script[str]:
+    """The tokens after `kept` end inside a character, but what precedes it may have been sent."""
+    text: str = sent["text"]
+    if dropped := sent["output_ids"][kept:]:
+        [tail] = yield from tokens.detokenize(dropped)
+        shown = next(tail[:n] for n in range(len(tail), -1, -1) if text.endswith(tail[:n]))
+        return text.removesuffix(shown)
+    return text
 
 
 def _batch(call: Call) -> Script[bytes]:

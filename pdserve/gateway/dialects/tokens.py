@@ -41,6 +41,12 @@ def recover(prompt: list[int], texts: list[str]) -> Script[list[int] | None]:
     A model does not always divide a text as its tokenizer would. But an event nearly always holds
     one token, so tokenizing each by itself finds the model's own division.
     """
+    texts = list(texts)
+    for place in range(len(texts) - 1):
+        text, following = texts[place : place + 2]
+        # Of a token that is a space and the start of a character, the space is sent first.
+        if text.endswith(" ") and not following[:1].isascii():
+            texts[place : place + 2] = text[:-1], f" {following}"
     distinct, context = list(dict.fromkeys(texts)), prompt[-_CONTEXT:]
     # SentencePiece puts a space before a text, so there each is tokenized after a newline.
     for anchor in ("", "\n"):
