@@ -90,12 +90,12 @@ def steady_load(url, clients=3, **request):
 
 def worker(deployment, id_):
     status = deployment.status()
-    return next(each for each in (*status.workers, status.router) if each.id == id_)
+    return next(each for each in status.processes if each.id == id_)
 
 
 def restarts(deployment):
     status = deployment.status()
-    return {each.id: each.restarts for each in (*status.workers, status.router) if each.restarts}
+    return {each.id: each.restarts for each in status.processes if each.restarts}
 
 
 def wait_until_mended(deployment, id_, times=1, timeout=90):

@@ -21,7 +21,12 @@ BROKEN = "--broken"  # a worker or a router with this argument crashes
 class World:
     def __init__(self, prefill=1, decode=1, direct=0, **keys):
         counts = zip(Role, (prefill, decode, direct), strict=True)
-        self.keys = {"model": "m", **{str(r): {"count": n} for r, n in counts if n}, **keys}
+        self.keys = {
+            "model": "m",
+            "gateway": False,
+            **{str(r): {"count": n} for r, n in counts if n},
+            **keys,
+        }
         self.now = 0.0
         topology = from_document(self.keys)
         supply = GpuSupply(topology.total_gpu_budget)
@@ -37,6 +42,7 @@ class World:
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}
         self.crashing = set()
+        self.undrainable = set()
 
     @staticmethod
     def _fetched(*ids):
@@ -138,6 +144,10 @@ class World:
                 assert len(pools) <= 1, "the router would pair workers whose KV caches differ"
             case m.Terminate(id_) if not self.desired.stop:
                 assert not self.unit(id_).routed, "it is told to end while it still gets traffic"
+                unit = self.unit(id_)
+                waited = self.now >= unit.since + self.desired.timeouts.drain
+                if observed.gateway and unit.role:
+                    assert unit.drained or waited, "the gateway still has requests on it"
 
     def _carry_out(self, action):
         self.actions.append(action)
@@ -159,6 +169,8 @@ class World:
                 self.pending.append(self._probe(path))
             case m.Route(workers) if router.alive:
                 self.pending.append(m.Listed("router", router.life, workers))
+            case m.Move(id_, "draining") if self.observed.gateway and id_ not in self.undrainable:
+                self.pending.append(m.Drained(id_, self.unit(id_).life))
             case m.Allocate():
                 self._allocate(action)
             case m.Forget(id_):

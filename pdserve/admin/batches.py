@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from pdserve.batch.api import Service
 from pdserve.supervisor.loop import Loop
-from pdserve.topology.ids import ROUTER
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,7 @@ class _Target:
 
     @property
     def url(self) -> str:
-        return self.loop.allocation.url(ROUTER)
+        return self.loop.allocation.public_url
 
     @property
     def metrics_url(self) -> str:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import TypeAdapter
@@ -12,7 +13,7 @@ from pdserve.engine import command, model
 from pdserve.engine.command import Launch
 from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.router.command import router_process
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import GATEWAY, ROUTER
 from pdserve.topology.model import (
     LOOPBACK,
     Role,
@@ -55,6 +56,13 @@ class AllocatedRouter:
     key: str = field(repr=False)  # for managing its workers
 
 
+@dataclass(frozen=True)
+class AllocatedGateway:
+    host: str
+    port: int
+    control: Path  # its Unix socket
+
+
 @dataclass(frozen=True, kw_only=True)
 class Allocation:
     """A change to the deployment makes a new one."""
@@ -62,6 +70,7 @@ class Allocation:
     topology: Topology
     host: HostFacts
     router: AllocatedRouter
+    gateway: AllocatedGateway | None
     admin_port: int
     api_key: str | None = field(default=None, repr=False)
     workers: Mapping[str, AllocatedWorker] = field(default_factory=dict)
@@ -101,7 +110,18 @@ class Allocation:
     def used_gpus(self) -> set[int]:
         return {gpu for worker in self.workers.values() for gpu in worker.spec.gpu_ids}
 
+    @property
+    def front(self) -> AllocatedGateway | AllocatedRouter:
+        """What clients connect to."""
+        return self.gateway or self.router
+
+    @property
+    def public_url(self) -> str:
+        return self.topology.public_url(self.front.host, self.front.port)
+
     def url(self, id_: str) -> str:
+        if id_ == GATEWAY:
+            return self.public_url
         if id_ == ROUTER:
             return http_url(self.router.host, self.router.port)
         return http_url(self.workers[id_].spec.host, self.workers[id_].launch.ports.http)
@@ -111,6 +131,9 @@ class Allocation:
         return f"{http_url(LOOPBACK, self.router.metrics_port)}/metrics"
 
     def process(self, id_: str) -> ProcessSpec:
+        if id_ == GATEWAY and self.gateway:
+            argv = python_module("pdserve.gateway", str(self.gateway.control))
+            return ProcessSpec(GATEWAY, GATEWAY, argv, ports=(self.gateway.port,))
         if id_ != ROUTER:
             return command.worker_process(self.workers[id_].launch, self.host.setting)
         router = self.router
@@ -151,8 +174,9 @@ class Allocation:
         fetches = [model.fetch_process(m) for m in self.topology.models if not self.folder(m)]
         fetches += [model.fetch_process(d) for m in self.topology.models for d in model.drafts(m)]
         workers = [self.process(id_).masked() | {"why": w.why} for id_, w in self.workers.items()]
+        fronts = [ROUTER, GATEWAY] if self.gateway else [ROUTER]
         return {
-            "processes": [*workers, self.process(ROUTER).masked()],
+            "processes": [*workers, *(self.process(id_).masked() for id_ in fronts)],
             "helpers": [spec.masked() for spec in (*fetches, *helpers.values())],
             "warnings": [*self.warnings, *refusals],
         }

@@ -10,7 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pdserve.allocation import exposure, host_facts
-from pdserve.allocation.allocation import AllocatedRouter, AllocatedWorker, Allocation
+from pdserve.allocation.allocation import (
+    AllocatedGateway,
+    AllocatedRouter,
+    AllocatedWorker,
+    Allocation,
+)
 from pdserve.allocation.ports import PortAllocator
 from pdserve.diagnosis import catalogue
 from pdserve.engine import command, install, model
@@ -19,22 +24,26 @@ from pdserve.engine.install import Backend
 from pdserve.errors import UsageError
 from pdserve.host.placement import Placement, PlacementRequest
 from pdserve.topology import reserved, templates
-from pdserve.topology.ids import ROUTER
-from pdserve.topology.model import Role, SingleNodeTopology, Topology, WorkerSpec
+from pdserve.topology.ids import GATEWAY, ROUTER
+from pdserve.topology.model import LOOPBACK, Role, SingleNodeTopology, Topology, WorkerSpec
 from pdserve.topology.templates import DesiredWorker
 
 
-def dry_run(topology: Topology, host_file: Path | None = None) -> Allocation:
+def dry_run(topology: Topology, host_file: Path | None = None, folder: Path = Path()) -> Allocation:
     """It reserves nothing, and passes over what only a real start needs."""
-    with allocate(topology, host_file, dry_run=True) as (_, allocation):
+    with allocate(topology, host_file, folder, dry_run=True) as (_, allocation):
         return allocation
 
 
 @contextlib.contextmanager
 def allocate(
-    topology: Topology, host_file: Path | None = None, *, dry_run: bool = False
+    topology: Topology,
+    host_file: Path | None = None,
+    folder: Path = Path(),
+    *,
+    dry_run: bool = False,
 ) -> Iterator[tuple["Allocator", Allocation]]:
-    """The ports stay reserved until the block ends."""
+    """The ports stay reserved until the block ends. `folder` is the deployment's own."""
     host, warnings = host_facts.gather(topology, host_file, dry_run=dry_run)
     bound = exposure.address(topology.router_host)
     api_key = os.environ.get(topology.api_key_variable or "") or None
@@ -42,12 +51,13 @@ def allocate(
         raise UsageError(refusal)
     catalogue.known_codes(topology.waive)
     for each in () if dry_run else topology.models:
-        if folder := model.local_folder(each):
-            model.require(each, folder)
+        if local := model.local_folder(each):
+            model.require(each, local)
     with contextlib.closing(PortAllocator(topology, bound, dry_run=dry_run)) as ports:
+        gateway = AllocatedGateway(bound, ports.public, folder / "gateway.sock")
         router = AllocatedRouter(
-            host=bound,
-            port=ports.router,
+            host=LOOPBACK if topology.gateway else bound,
+            port=ports.another() if topology.gateway else ports.public,
             metrics_port=ports.metrics,
             only=templates.sole_kind(topology),
             key=secrets.token_urlsafe(32),
@@ -56,6 +66,7 @@ def allocate(
             topology=topology,
             host=host,
             router=router,
+            gateway=gateway if topology.gateway else None,
             admin_port=ports.admin,
             api_key=api_key,
             warnings=(*warnings, *exposure.warnings(topology, bound)),
@@ -131,6 +142,8 @@ class Allocator:
 
     def renew(self, allocation: Allocation, id_: str) -> Allocation:
         """Before a process starts on ports that another has used."""
+        if id_ == GATEWAY:
+            return allocation
         if id_ == ROUTER:
             port = self._ports.renew_metrics(allocation.router.metrics_port)
             return replace(allocation, router=replace(allocation.router, metrics_port=port))

@@ -44,7 +44,7 @@ class PortAllocator:
         self._unused = {port for _, port, _, key in self._fixed if key.startswith("ports.")}
         try:
             self._claim(dry_run)
-            self.router = topology.router_port or self._book.pick()
+            self.public = topology.router_port or self._book.pick()
             self.metrics = self._book.pick(prefer=METRICS_PORT if topology.router_port else None)
             self.admin = topology.admin_port or self._book.pick(
                 prefer=ADMIN_PORT if topology.router_port else None

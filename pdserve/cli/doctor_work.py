@@ -88,7 +88,7 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str],
     subject = preflight.subject(made, made.workers)
     surveyed = host or topology.engine == "sglang"
     inventory = subject.inventory if surveyed else discovery.discover()
-    fixed = tuple(ports.fixed_ports(topology, made.router.host))
+    fixed = tuple(ports.fixed_ports(topology, made.front.host))
     subject = dataclasses.replace(subject, inventory=inventory, ports=fixed)
     own = [catalogue.finding("router-key", made.refusal.split("\n")[0])] if made.refusal else []
     # Preflight has findings of its own for a placement's other faults.

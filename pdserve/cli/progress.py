@@ -120,7 +120,7 @@ class Progress:
         if status.download:
             bar = ProgressBar(status.download.total, status.download.done, width=24)
             board.add_row(mark(False), "model", bar, render.download(status.download))
-        for process in (*status.workers, status.router):
+        for process in status.processes:
             detail = "waits for the model" if process.state is State.PENDING else process.detail
             board.add_row(
                 mark(process.state is State.READY), process.id, process.state, Text(detail, "dim")

@@ -5,7 +5,15 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdserve.status.schema import Assignment, Change, Download, Event, Status
+from pdserve.status.schema import (
+    Assignment,
+    Change,
+    Download,
+    Event,
+    ProcessStatus,
+    RouterStatus,
+    Status,
+)
 from pdserve.tables import aligned
 
 _PAIRS_LISTED = 16
@@ -20,6 +28,10 @@ def _marked(status: Status) -> str:
     return f"{names} (simulated)" if status.engine == "simulated" else names
 
 
+def _url(process: ProcessStatus) -> str:
+    return (isinstance(process, RouterStatus) and process.internal_url) or process.url
+
+
 def status(status: Status) -> str:
     where = f" at {status.router_url}" if status.pid else ""
     lines = [f"{status.name}: {status.state}, {_marked(status)}{where}", ""]
@@ -27,8 +39,8 @@ def status(status: Status) -> str:
     unit = "GPUS" if status.device == "cuda" else "SLOTS"
     rows: list[Sequence[object]] = [("PROCESS", "STATE", unit, "PID", "RESTARTS", "URL", "")]
     rows += [
-        (p.id, p.state, gpus.get(p.id, "-"), p.pid or "-", p.restarts, p.url, p.detail)
-        for p in (*status.workers, status.router)
+        (p.id, p.state, gpus.get(p.id, "-"), p.pid or "-", p.restarts, _url(p), p.detail)
+        for p in status.processes
     ]
     lines += _table(rows)
     if status.pid and status.pairs:

@@ -8,7 +8,8 @@ from pdserve.errors import UsageError
 
 def run(
     workers: Annotated[
-        list[str] | None, typer.Argument(metavar="[WORKER]...", help="Such as decode-0, or router.")
+        list[str] | None,
+        typer.Argument(metavar="[WORKER]...", help="Such as decode-0, router or gateway."),
     ] = None,
     everyone: Annotated[bool, typer.Option("--all", help="Every worker, one at a time.")] = False,
     name: Name = None,

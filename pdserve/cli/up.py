@@ -73,7 +73,7 @@ def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
 
     restored = restore(start.topology, store, reset=start.reset)
     topology = restored.spec.topology
-    described = allocator.dry_run(topology, start.host_file).describe()
+    described = allocator.dry_run(topology, start.host_file, store.folder).describe()
     described["warnings"][:0] = restored.notes
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)

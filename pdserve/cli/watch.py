@@ -119,7 +119,7 @@ def _processes(status: Status, traffic: Traffic) -> Table:
     table.add_column("")
     gpus = {worker.id: ",".join(map(str, worker.gpu_ids)) for worker in status.workers}
     loads = {w.id: (w.queued, w.running, f"{w.kv_use:.0%}") for w in traffic.workers}
-    for each in (*status.workers, status.router):
+    for each in status.processes:
         cells = (gpus.get(each.id, "-"), *loads.get(each.id, "---"), each.restarts, each.detail)
         table.add_row(Text(each.id), _state(each.state), *(Text(str(cell)) for cell in cells))
     return table

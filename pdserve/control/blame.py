@@ -4,7 +4,7 @@ from pdserve.control.messages import Blame, Path
 from pdserve.control.routing import router_is_on_trial
 from pdserve.control.state import Observed, Proof, Unit
 from pdserve.status.states import State
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import GATEWAY, ROUTER
 
 # How long the other pairs of two suspects get to clear one of them.
 EVIDENCE_WAIT = 4.0
@@ -24,6 +24,8 @@ def judge(observed: Observed, now: float) -> Blame | None:
         if len(path) == 2:
             if verdict := _judge_pair(observed, path, now):
                 return verdict
+        elif path == (GATEWAY,):
+            continue  # to restart it cuts requests, and it may only be holding the probe
         elif path != (ROUTER,) or router_is_on_trial(observed):
             return Blame(path[0], describe(path, proof))
     return None

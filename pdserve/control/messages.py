@@ -12,7 +12,7 @@ from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Role, Topology
 from pdserve.topology.templates import DesiredWorker, Kind, Template, sole_kind
 
-# What a generation crosses: (prefill, decode), (direct,) or (router,).
+# What a generation crosses: (prefill, decode), (direct,), (router,) or (gateway,).
 Path = tuple[str, ...]
 
 
@@ -66,6 +66,12 @@ class Silent(OfLife):
 @dataclass(frozen=True)
 class Faulted(OfLife):
     cause: str
+    external: bool = False  # no request can have done it
+
+
+@dataclass(frozen=True)
+class Drained(OfLife):
+    """The gateway has no request left on it."""
 
 
 @dataclass(frozen=True)
@@ -136,8 +142,22 @@ class Allocated:
     successor_of: str | None = None
 
 
+@dataclass(frozen=True)
+class PoisonFound:
+    """One request has ended these workers, one after another."""
+
+    request: str
+    workers: tuple[str, ...]
+
+
 GoalEvent = (
-    StopRequested | RestartRequested | ChangeRequested | GpusSurveyed | LoadSampled | Allocated
+    PoisonFound
+    | StopRequested
+    | RestartRequested
+    | ChangeRequested
+    | GpusSurveyed
+    | LoadSampled
+    | Allocated
 )
 Event = ProcessEvent | GoalEvent
 
@@ -165,7 +185,7 @@ class Terminate:
     id: str
     until: float
     cause: str = ""
-    hand_over: bool = False  # a router its port, a worker its whole process
+    hand_over: bool = False  # a router or gateway its port, a worker its whole process
 
 
 @dataclass(frozen=True)

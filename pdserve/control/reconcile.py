@@ -4,7 +4,7 @@ from pdserve.control import blame, changes, rebalancing, restarts, routing
 from pdserve.control.messages import Abort, Action, Declare, Route
 from pdserve.control.state import ControlState, Desired, Observed
 from pdserve.status.states import DeploymentState, State
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, ROUTER
 
 
 def reconcile(state: ControlState, now: float) -> list[Action]:
@@ -88,6 +88,6 @@ def _declare(desired: Desired, observed: Observed) -> list[Action]:
     elif down:
         state, cause = DeploymentState.DEGRADED, f"not ready: {', '.join(down)}"
     else:
-        what = "the router" if unproved[0] == (ROUTER,) else " -> ".join(unproved[0])
+        what = f"the {unproved[0][0]}" if unproved[0][0] in FRONTS else " -> ".join(unproved[0])
         state, cause = DeploymentState.DEGRADED, f"not proved: {what}"
     return [] if state is observed.state else [Declare(state, cause)]

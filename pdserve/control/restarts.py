@@ -49,12 +49,8 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
             limit = desired.timeouts.stall if warm else desired.timeouts.cpu_only
             if now - unit.silent_since >= limit:
                 return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
-        case State.DRAINING if (
-            not unit.routed and now >= max(unit.since, unit.unrouted_at) + SETTLE
-        ):
-            successors = (w.successor_of == unit.id and not w.leaving for w in observed.workers)
-            hand_over = unit.role is None or (not fault and any(successors))
-            return Terminate(unit.id, now + desired.timeouts.drain, unit.cause, hand_over)
+        case State.DRAINING:
+            return _after_drain(desired, observed, unit, now)
         case State.STOPPING if unit.alive:
             return _enforce(unit, now)
         case State.STOPPING if not unit.routed:
@@ -64,6 +60,20 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
         case State.BACKOFF if now >= (unit.until or 0):
             return Start(unit.id, f"restart {unit.failures} of {desired.health.max_restarts}")
     return None
+
+
+def _after_drain(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
+    """It is told to end once nothing more can reach it, and the gateway has moved its requests."""
+    if unit.routed or now < max(unit.since, unit.unrouted_at) + SETTLE:
+        return None
+    until = now + desired.timeouts.drain
+    if unit.role and observed.gateway and not unit.drained:
+        until = unit.since + desired.timeouts.drain
+        if now < until:
+            return None
+    successors = (w.successor_of == unit.id and not w.leaving for w in observed.workers)
+    hand_over = unit.role is None or (not unit.fault and any(successors))
+    return Terminate(unit.id, until, unit.cause, hand_over)
 
 
 def in_turn(observed: Observed, actions: list[Action]) -> list[Action]:
@@ -110,7 +120,7 @@ def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Acti
 
 
 def wind_down(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
-    """The router stops first and finishes its requests. Only then do the workers behind it."""
+    """What clients connect to stops first, and finishes its requests. Only then does the rest."""
     at_once = desired.stop is Stop.NOW
     match unit.state:
         case State.PENDING | State.BACKOFF:
@@ -128,6 +138,8 @@ def wind_down(desired: Desired, observed: Observed, unit: Unit, now: float) -> A
         return Kill(unit.id, unit.fault.cause)
     if at_once or not observed.served or unit.state is State.STARTING:
         return Kill(unit.id)  # there is no request to wait for
-    if unit.role is None or not observed.router.alive:
+    if unit is observed.router and observed.gateway and not observed.gateway.alive:
+        return Kill(unit.id)  # only the gateway sends it requests, and smg lingers for 5 s
+    if unit is observed.front or not observed.front.alive:
         return Terminate(unit.id, now + desired.timeouts.drain)
     return None if unit.state is State.DRAINING else Move(unit.id, State.DRAINING)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pdserve.control.messages import Move, Path, Probe
 from pdserve.control.state import Observed, Unit
 from pdserve.status.states import State
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, GATEWAY, ROUTER
 from pdserve.topology.model import Role
 
 PROBES_PER_WORKER = 4
@@ -17,7 +17,7 @@ def routable(observed: Observed, wanted_pools: Collection[str]) -> frozenset[str
     every peer that is in. With no prefill the decodes leave too, and the reverse: otherwise the
     router would send requests to half a pair while direct workers stand idle.
     """
-    everything = (proof.ok for path, proof in observed.proofs.items() if path != (ROUTER,))
+    everything = (proof.ok for path, proof in observed.proofs.items() if path[0] not in FRONTS)
     if not observed.served and not all(everything):
         return frozenset()
     usable = [u for u in observed.workers if u.usable and observed.only in (None, u.kind)]
@@ -63,10 +63,13 @@ def _proved(observed: Observed, unit: Unit, chosen: dict[str, Unit]) -> bool:
 def readiness(observed: Observed) -> Iterator[Move]:
     """`ready` means that it takes traffic, no more and no less."""
     router = observed.router
-    if router.state is State.PROVING and observed.proofs[ROUTER,].ok:
-        yield Move(ROUTER, State.READY)
+    for front in filter(None, (router, observed.gateway)):
+        if front.state is State.PROVING and observed.proofs[front.id,].ok:
+            yield Move(front.id, State.READY)
+    router_is_away = not (router.usable and router.state is State.READY)
+    bypassed = bool(observed.gateway) and observed.served and router_is_away
     for unit in observed.workers:
-        serves = unit.routed and unit.id in observed.route and router.usable
+        serves = unit.id in observed.route and (bypassed or (unit.routed and router.usable))
         if unit.state is State.PROVING and serves:
             yield Move(unit.id, State.READY)
         elif unit.state is State.READY and not serves:
@@ -76,7 +79,7 @@ def readiness(observed: Observed) -> Iterator[Move]:
 def _why_out(observed: Observed, unit: Unit) -> str:
     if unit.silent_since is not None:
         return "out of the router: it computes, but takes no steps"
-    if not observed.router.usable:
+    if not (observed.gateway or observed.router.usable):
         return "the router is down"
     if unit.id in observed.route:
         return "the router has lost it"
@@ -93,6 +96,8 @@ def probes(observed: Observed, now: float) -> Iterator[Probe]:
         if proof.probing or proof.due is None or now < proof.due:
             continue
         if path == (ROUTER,) and not router_is_on_trial(observed):
+            continue
+        if path == (GATEWAY,) and observed.workers and not observed.route:
             continue
         if all(observed.units[id_].usable and running[id_] < PROBES_PER_WORKER for id_ in path):
             running.update(path)

@@ -12,7 +12,7 @@ from pdserve.status.gpus import GpuSupply
 from pdserve.status.states import DeploymentState, State
 from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import GATEWAY, ROUTER
 from pdserve.topology.model import Health, Role, Timeouts, Topology
 from pdserve.topology.templates import DesiredWorker, Kind, Template
 
@@ -58,11 +58,12 @@ class Fault:
     at: float
     drain: bool = False
     counted: bool = True  # towards a crash loop
+    external: bool = False  # no request can have done it
 
 
 @dataclass
 class Unit:
-    """A worker, or the router, which has no role."""
+    """A worker, or the router or the gateway, which have no role."""
 
     id: str
     template: Template | None = None
@@ -85,11 +86,13 @@ class Unit:
     peer_restarted: str | None = None
     # The rest is about the current life.
     life: int = 0
+    serial: int = 0  # unlike `life`, no other process of the deployment has had it
     started_at: float = 0
     alive: bool = False
     pid: int | None = None
     healthy: bool = False
     killed: bool = False
+    drained: bool = False
     silent_since: float | None = None
     longest_ready: float = 0
     kv_layout: dict[str, str] = field(default_factory=dict)
@@ -160,7 +163,8 @@ class Observed:
     served: bool = False  # it has been ready once, so faults are now mended rather than fatal
     aborted: Abort | None = None
     finished: bool = False
-    route: frozenset[str] = frozenset()  # what the router has been asked to list
+    route: frozenset[str] = frozenset()  # the workers that are to take traffic
+    starts: int = 0
     outbox: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -192,6 +196,15 @@ class Observed:
         return self.units[ROUTER]
 
     @property
+    def gateway(self) -> Unit | None:
+        return self.units.get(GATEWAY)
+
+    @property
+    def front(self) -> Unit:
+        """What clients connect to."""
+        return self.gateway or self.router
+
+    @property
     def workers(self) -> list[Unit]:
         return [unit for unit in self.units.values() if unit.template]
 
@@ -211,7 +224,7 @@ class Observed:
         """It cannot serve until an operator restarts it, or something that it needs."""
         peers = {peer.state for peer, _ in self.peers(unit) if not peer.leaving}
         alone = unit.role in (Role.PREFILL, Role.DECODE) and peers <= {State.FAILED}
-        return alone or State.FAILED in (unit.state, self.router.state)
+        return alone or State.FAILED in (unit.state, self.front.state)
 
 
 @dataclass
@@ -253,4 +266,6 @@ class ControlState:
     ) -> Self:
         router = RouterChoice.of(spec.topology)
         observed = Observed(only=router.only, gpus=gpus)
+        if spec.topology.gateway:
+            observed.add(Unit(GATEWAY, fetched=True))
         return cls(Desired(spec, router), observed, ChangeLog(spec, router, unfinished))

@@ -7,9 +7,12 @@ FAILURES = (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeErro
 
 
 def local_session() -> aiohttp.ClientSession:
-    """Ignores proxies, never queues a request, and leaves time-outs to the caller."""
+    """Ignores proxies, never queues a request, and leaves time-outs to the caller.
+
+    Our own gateway's certificate is for a name other than loopback, so it is not checked.
+    """
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30, ssl=False),
         timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,

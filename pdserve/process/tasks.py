@@ -10,9 +10,10 @@ T = TypeVar("T")
 class TroubleError(Exception):
     """A process must be given up on. The message reads after its name: "decode-0 ..."."""
 
-    def __init__(self, cause: str, output: str = "") -> None:
+    def __init__(self, cause: str, output: str = "", *, external: bool = False) -> None:
         super().__init__(cause)
         self.output = output  # of a helper that failed in its place
+        self.external = external  # no request can have done it
 
 
 async def first_of(*work: Coroutine[Any, Any, T]) -> T:

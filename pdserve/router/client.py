@@ -71,10 +71,11 @@ class RouterClient:
     async def remove(self, entry: Entry) -> None:
         await self._manage("DELETE", f"/{entry.id}")
 
-    async def complete(self, model: str, prompt: str, count: int) -> int:
+    async def complete(self, model: str, prompt: str, count: int, *, gateway: bool = False) -> int:
         """Send a request as a client would. Returns how many tokens came back."""
         body = {"model": model, "prompt": prompt, "max_tokens": count, "ignore_eos": True}
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else None
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers |= {"x-pdserve-probe": self.key} if gateway else {}
         url = self.url + "/v1/completions"
         async with self.session.post(url, json=body, headers=headers) as response:
             await http.check(response)

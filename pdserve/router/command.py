@@ -47,7 +47,8 @@ def router_process(
         args += ["--enable-igw", "--disable-tokenizer-autoload"]
     elif not only[1]:
         args += ["--pd-disaggregation"]
-    for flag, values in _DEFAULTS.items():
+    one_layer_retries: dict[str, list[str]] = {"--disable-retries": []} if topology.gateway else {}
+    for flag, values in (_DEFAULTS | one_layer_retries).items():
         if reserved.value_of(topology.router_args, flag) is None:
             args += [flag, *values]
     module = _MODULES[implementation]

@@ -28,7 +28,7 @@ def sampled(deployment: Deployment, tokens: int) -> str:
     try:
         return asyncio.run(_converse(before.router_url, before.model, words, out))
     finally:  # a disturbance explains a failed request better than the router's error does
-        processes = {each.id for each in (*before.workers, before.router)}
+        processes = {each.id for each in before.processes}
         for event in deployment.admin.events():
             left = event.state in set(State) - {State.READY}
             if left and event.time >= began and event.subject in processes:

@@ -49,7 +49,7 @@ def open_files(deployment: Deployment) -> str:
     status = await_ready(deployment)
     least, id_ = min(
         (resource.prlimit(each.pid, resource.RLIMIT_NOFILE)[0], each.id)
-        for each in (status.router, *status.workers)
+        for each in status.processes
         if each.pid
     )
     room = f"{least:,} files, enough for about {least // _SOCKETS:,} requests at once"
@@ -93,7 +93,7 @@ def await_ready(deployment: Deployment, also: Callable[[Status], bool] = lambda 
     """A worker that was slow for a while has left the router, and returns by itself."""
     deadline = time.monotonic() + _HEALING
     while (status := deployment.status()).state is not DeploymentState.READY or not also(status):
-        down = [p for p in (*status.workers, status.router) if p.state is not State.READY]
+        down = [p for p in status.processes if p.state is not State.READY]
         hopeless = status.pid is None or any(p.state is State.FAILED for p in down)
         if hopeless or time.monotonic() > deadline:
             causes = "; ".join(f"{p.id} is {p.state}: {p.detail}" for p in down)

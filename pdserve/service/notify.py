@@ -25,7 +25,7 @@ def summary(status: Status) -> str:
     """The line that `systemctl status` shows."""
     ready = sum(worker.state is State.READY for worker in status.workers)
     words = f"{ready} of {len(status.workers)} workers ready"
-    waiting = [p for p in (*status.workers, status.router) if p.state is not State.READY]
+    waiting = [p for p in status.processes if p.state is not State.READY]
     if status.error:
         words = status.error.partition("\n")[0]
     elif status.download:

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +41,18 @@ class Start:
     topology: Topology
     reset: bool = False  # forget the stored assignments
     host_file: Path | None = None
+
+
+def _public_socket(allocation: Allocation) -> AbstractContextManager[socket.socket | None]:
+    """It outlasts any one gateway, so clients wait on it rather than being refused."""
+    if not (gateway := allocation.gateway):
+        return contextlib.nullcontext()
+    return socket.create_server(
+        (gateway.host, gateway.port),
+        family=socket.AF_INET6 if ":" in gateway.host else socket.AF_INET,
+        backlog=65535,  # the kernel lowers it to its own limit
+        dualstack_ipv6=gateway.host == "::",
+    )
 
 
 class Runner:
@@ -91,11 +105,15 @@ class Runner:
                 start, token = self._start, server.token()
                 restored = restoring.restore(start.topology, self.store, reset=start.reset)
                 topology, notes = restored.spec.topology, restored.notes
-                with restoring.hinting(restored.spec), allocate(topology, start.host_file) as made:
+                with (
+                    restoring.hinting(restored.spec),
+                    allocate(topology, start.host_file, self.store.folder) as made,
+                    _public_socket(made[1]) as public,
+                ):
                     notes += made[1].warnings
                     if swept:
                         notes.append(f"ended {swept} processes that an earlier run had left")
-                    status = asyncio.run(self._supervise(restored, *made, token))
+                    status = asyncio.run(self._supervise(restored, *made, public, token))
                     if status.error:
                         raise StartError(status.error)
             if not self.ready.done():
@@ -108,11 +126,16 @@ class Runner:
         return self.done.set_result(None)
 
     async def _supervise(
-        self, restored: restoring.Restored, allocator: Allocator, allocation: Allocation, token: str
+        self,
+        restored: restoring.Restored,
+        allocator: Allocator,
+        allocation: Allocation,
+        public: socket.socket | None,
+        token: str,
     ) -> Status:
         async with http.local_session() as session, self._notifier.beating():
             state = ControlState.initial(restored.spec, allocation.host.supply, restored.unfinished)
-            loop = Loop(state, allocator, allocation, self.store, session, self._hear)
+            loop = Loop(state, allocator, allocation, self.store, session, self._hear, public)
             for warning in restored.notes:
                 loop.warn(warning)
             self._running = (asyncio.get_running_loop(), loop)

@@ -123,6 +123,7 @@ class Document(_Message, frozen=True, kw_only=True):
     router: Router | None = None
     any_name: bool = False  # the first model answers to every name
     api_key: str | None = None
+    probe_key: str | None = None  # a request with it in `x-pdserve-probe` is not a client's
     hold: float = 1800
     tls: Tls | None = None
     origins: tuple[str, ...] = ("*",)  # of web pages that may call the API

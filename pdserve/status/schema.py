@@ -22,6 +22,12 @@ class ProcessStatus(_Report):
     detail: str  # its phase while it starts, else the cause of its state
 
 
+class RouterStatus(ProcessStatus):
+    """Its `url` is the one that clients use."""
+
+    internal_url: str | None = None  # where the router itself listens
+
+
 class WorkerStatus(ProcessStatus):
     model: str
     role: str
@@ -64,13 +70,18 @@ class Status(_Report):
     engine: str
     device: str
     gpu_budget: int = 8
-    router: ProcessStatus
+    router: RouterStatus
+    gateway: ProcessStatus | None = None
     workers: list[WorkerStatus]
     pairs: list[PairStatus]
     changes: list[str] = []  # under way
     findings: list[Finding] = []  # why the start failed, then what preflight found
     download: Download | None = None
     error: str | None = None
+
+    @property
+    def processes(self) -> list[ProcessStatus]:
+        return [*self.workers, self.router, *([self.gateway] if self.gateway else [])]
 
 
 class Assignment(_Report):

@@ -1,6 +1,7 @@
 """The one owner of state: takes events and commands from a queue, and carries out decisions."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +27,8 @@ from pdserve.supervisor import report
 from pdserve.supervisor.assignment_writer import AssignmentWriter
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.diagnoser import Diagnoser
+from pdserve.supervisor.gateway.document import document
+from pdserve.supervisor.gateway.link import GatewayLink
 from pdserve.supervisor.health.probe_scheduler import ProbeScheduler
 from pdserve.supervisor.health.probes import Prober
 from pdserve.supervisor.health.transports import Transports
@@ -51,6 +54,7 @@ class Loop:
         store: Store,
         session: aiohttp.ClientSession,
         listener: Listener,
+        public: socket.socket | None,
     ) -> None:
         self.state, self.observed, self.store = state, state.observed, store
         self.admin_url: str | None = None
@@ -72,12 +76,16 @@ class Loop:
         self._findings: list[Finding] = []  # of a failed start
         self.diagnoses: dict[str, asyncio.Task[Finding | None]] = {}  # of each one's last fault
         self._transports = Transports(current, store)
+        self.gateway = (
+            GatewayLink(public, self.observed, self._tasks, post, self.warn) if public else None
+        )
         self._services = Services(
             current,
             self._renew,
             store,
             self._launcher,
             RouterSync(current),
+            self.gateway,
             self._transports,
             session,
             post,
@@ -184,6 +192,7 @@ class Loop:
                 reduce(self.state, action, now)
                 self._follow_goal()
                 self._carry_out(action)
+        self._tell_gateway()
         if self._newcomers:
             self._launcher.preload(serving=False)
             self._preparer.begin(self._newcomers)
@@ -193,6 +202,10 @@ class Loop:
         self._probes.cancel_outdated()
         while observed.outbox:
             self.publisher.record(observed.outbox.pop(0))
+
+    def _tell_gateway(self) -> None:
+        if self.gateway and (settings := self.allocation.topology.gateway):
+            self.gateway.publish(document(self.state, self.allocation, settings))
 
     def _follow_goal(self) -> None:
         old, goal, only = (
@@ -224,6 +237,8 @@ class Loop:
                 self._services.router_sync.want(workers)
             case m.Declare(DeploymentState.READY):
                 self._launcher.preload(serving=True)
+            case m.Declare(DeploymentState.STOPPING) if self.gateway:
+                self.gateway.public.close()  # or new clients would wait on it in vain
             case m.Allocate():
                 self._allocate(action)
             case m.Forget(id_):

@@ -16,6 +16,7 @@ from pdserve.status.schema import (
     ModelStatus,
     PairStatus,
     ProcessStatus,
+    RouterStatus,
     Status,
     WorkerStatus,
 )
@@ -58,7 +59,7 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
             "id": unit.id,
             "state": unit.state,
             "pid": unit.pid,
-            "url": allocation.url(unit.id),
+            "url": allocation.url(unit.id) if unit.role else allocation.public_url,
             "restarts": max(0, unit.life - 1),
             "detail": phase or unit.cause,
         }
@@ -73,7 +74,7 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         name=store.name,
         state=observed.state,
         pid=None if extras.over else os.getpid(),
-        router_url=allocation.url(ROUTER),
+        router_url=allocation.public_url,
         metrics_url=allocation.metrics_url,
         admin_url=None if extras.over else extras.admin_url,
         admin_token_file=None if extras.over else str(store.token_file),
@@ -83,7 +84,11 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         engine=topology.engine,
         device=topology.device,
         gpu_budget=topology.total_gpu_budget,
-        router=ProcessStatus(**common(observed.router)),
+        router=RouterStatus(
+            **common(observed.router),
+            internal_url=allocation.url(ROUTER),
+        ),
+        gateway=ProcessStatus(**common(observed.gateway)) if observed.gateway else None,
         workers=[
             WorkerStatus(
                 **common(unit),

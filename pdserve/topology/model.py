@@ -215,6 +215,24 @@ class Rebalance:
     cooldown: Annotated[float, Key("seconds", LIVE, "Between one move and the next.")] = 60
 
 
+@dataclass(frozen=True)
+class Tls:
+    """Serve HTTPS."""
+
+    cert: Annotated[str, Key("name", LIVE, "A PEM file with the certificate and its chain.")]
+    key: Annotated[str, Key("name", LIVE, "A PEM file with its private key.")]
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """Answers for each request until it has ended."""
+
+    hold: Annotated[
+        float, Key("seconds", LIVE, "The longest that a request waits for its model to start.")
+    ] = 1800
+    tls: Annotated[Tls | None, Section(LIVE, notes="See [HTTPS](gateway.md#https).")] = None
+
+
 # Sections that have no class: each of their keys is an attribute of the topology itself.
 FLAT_SECTIONS = {
     "transfer": "How the KV cache moves from prefill to decode.",
@@ -413,8 +431,9 @@ class HostSettings(SharedSettings):
         Key(
             "choice",
             ROUTER,
-            notes="`smg` is the successor of `sglang-router`. `auto` takes it for `models`, and "
-            "for a split with direct workers, which `sglang-router` cannot serve.",
+            notes="`smg` is the successor of `sglang-router`. `auto` takes it, unless the "
+            "gateway is off and `sglang-router` can serve the topology: one model, either split "
+            "or undivided.",
             name="router.implementation",
             default=AUTO,
         ),
@@ -462,10 +481,21 @@ class HostSettings(SharedSettings):
     ] = 0
     timeouts: Annotated[Timeouts, Section()]
     health: Annotated[Health, Section()]
+    gateway: Annotated[
+        Gateway | None,
+        Section(
+            REFUSED,
+            notes="`false` puts the router on the public port. See [the gateway](gateway.md).",
+        ),
+    ] = Gateway()
 
     @property
     def router_url(self) -> str:
-        return http_url(self.router_host, self.router_port)
+        return self.public_url(self.router_host, self.router_port)
+
+    def public_url(self, host: str, port: int) -> str:
+        url = http_url(host, port)
+        return url.replace("http", "https", 1) if self.gateway and self.gateway.tls else url
 
     @property
     def on_gpus(self) -> bool:

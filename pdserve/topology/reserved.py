@@ -47,7 +47,7 @@ ROUTER_FLAGS = {
     "--pd-disaggregation --enable-igw --mini-lb": "The mode follows from the workers.",
     "--shutdown-grace-period-secs": "Use `timeouts.drain`.",
     "--control-plane-api-keys --api-key": "A key in arguments shows in `ps`. Use `router.api_key`.",
-    "--tls-cert-path --tls-key-path": "End TLS in a proxy in front of the router.",
+    "--tls-cert-path --tls-key-path": "Use `gateway.tls`.",
     "--help -h": "Run the router's --help yourself.",
 }
 

@@ -115,7 +115,7 @@ def _host(given: Keys, several: bool) -> MultiModelTopology:
     held["launcher"] = (held["launcher"] or "fork") if real and held["device"] == "cpu" else "exec"
     held["spare"] &= real
     if not (pinned := held["router_implementation"] != AUTO):
-        held["router_implementation"] = "smg" if several else "sglang-router"
+        held["router_implementation"] = "smg" if several or held["gateway"] else "sglang-router"
     return MultiModelTopology(models=(), router_pinned=pinned, **held)
 
 

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from world import BROKEN, World
 
 from pdserve.control import messages as m
-from pdserve.control import rebalancing
+from pdserve.control import rebalancing, traffic
 from pdserve.control.balance import Sample
 from pdserve.control.messages import Stop
 from pdserve.errors import ConflictError, UsageError
@@ -34,9 +34,10 @@ class Supervision(RuleBasedStateMachine):
         shape=st.sampled_from([(1, 1, 0), (2, 2, 0), (1, 2, 1), (3, 1, 0), (0, 0, 2)]),
         ready=st.sampled_from([True, True, True, False]),
         max_restarts=st.sampled_from([1, 100]),
+        gateway=st.booleans(),
     )
-    def start(self, shape, ready, max_restarts):
-        self.world = World(*shape, health={"max_restarts": max_restarts})
+    def start(self, shape, ready, max_restarts, gateway):
+        self.world = World(*shape, gateway=gateway, health={"max_restarts": max_restarts})
         self.world.run(2 if ready else 0)
 
     def pick(self, number):
@@ -86,6 +87,16 @@ class Supervision(RuleBasedStateMachine):
         self.world.decide()
 
     @invariant()
+    def the_gateway_serves_on_what_is_routed_and_refuses_only_the_stranded(self):
+        state, observed = self.world.state, self.world.observed
+        serving = {u.id for u in observed.workers if traffic.worker_state(state, u) == "serving"}
+        if observed.state not in ("stopping", "stopped") and not observed.finished:
+            assert serving == observed.route
+            told, _ = traffic.model_state(state, "m")
+            assert (told == "serving") == bool(serving)
+            assert told != "down" or all(map(observed.stranded, observed.workers))
+
+    @invariant()
     def only_whole_pairs_of_sound_workers_are_routed(self):
         observed = self.world.observed
         if observed.state not in ("stopping", "stopped") and not observed.finished:
@@ -124,9 +135,10 @@ class Changing(Supervision):
     @initialize(
         shape=st.sampled_from([(1, 1, 0), (2, 2, 0), (1, 3, 0), (1, 1, 1)]),
         budget=st.sampled_from([4, 6]),
+        gateway=st.booleans(),
     )
-    def start(self, shape, budget):
-        keys = {"gpu_budget": budget, "rebalance": {"window": 1, "cooldown": 1}}
+    def start(self, shape, budget, gateway):
+        keys = {"gateway": gateway, "gpu_budget": budget, "rebalance": {"window": 1, "cooldown": 1}}
         self.world = World(*shape, health={"max_restarts": 100}, **keys).run(2)
 
     @rule(prefill=st.integers(1, 3), decode=st.integers(1, 3))

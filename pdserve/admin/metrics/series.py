@@ -8,7 +8,7 @@ from pdserve.admin.metrics.scrape import Answer
 from pdserve.control import balance
 from pdserve.status.schema import Status
 from pdserve.status.states import DeploymentState, State
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS
 from pdserve.topology.model import Role
 
 # Each name follows `pdserve_`. One that ends in `_total` is a counter, and the rest are gauges.
@@ -65,7 +65,7 @@ def page(status: Status, answers: list[Answer], lost: Mapping[int, bool]) -> str
 
 def _who(id_: str, model: str, role: str | None) -> dict[str, str]:
     """The router serves every model, so its own `model` label stands."""
-    return ({"model": model} if role else {}) | {"role": str(role or ROUTER), "worker": id_}
+    return ({"model": model} if role else {}) | {"role": str(role or id_), "worker": id_}
 
 
 def _deployment(put: _Put, status: Status) -> None:
@@ -88,7 +88,11 @@ def _models(put: _Put, status: Status, answers: list[Answer]) -> None:
         models[p.prefill] for p in status.pairs if p.ok and {p.prefill, p.decode} <= routed.keys()
     }
     for name in (model.name for model in status.models):
-        put("model_serving", {"model": name}, name in served and status.router.state is State.READY)
+        put(
+            "model_serving",
+            {"model": name},
+            name in served and (status.gateway or status.router).state is State.READY,
+        )
         if sample := scrape.sides(answers, name):
             starved = balance.starved([sample])
             for role in (Role.PREFILL, Role.DECODE):
@@ -97,8 +101,8 @@ def _models(put: _Put, status: Status, answers: list[Answer]) -> None:
 
 def _processes(put: _Put, status: Status) -> None:
     named = {worker.id: _who(worker.id, worker.model, worker.role) for worker in status.workers}
-    named[ROUTER] = _who(ROUTER, "", None)
-    for process in (*status.workers, status.router):
+    named |= {id_: _who(id_, "", None) for id_ in FRONTS}
+    for process in status.processes:
         put("process_restarts_total", named[process.id], process.restarts)
         for state in State:
             put("process_state", named[process.id] | {"state": state}, process.state is state)

@@ -10,7 +10,6 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pdserve.admin.dashboard import prompt
 from pdserve.admin.dashboard.sessions import CODE_SECONDS, Sessions
 from pdserve.supervisor.loop import Loop
-from pdserve.topology.ids import ROUTER
 
 _STATIC = Path(__file__).parents[1] / "dashboard" / "static"
 _TYPES = {
@@ -79,7 +78,7 @@ def router(loop: Loop, sessions: Sessions) -> APIRouter:
 
     @api.post("/ui/prompt")
     async def try_prompt(body: prompt.Prompt) -> Response:
-        events = prompt.relay(body, loop.allocation.url(ROUTER), loop.allocation.api_key)
+        events = prompt.relay(body, loop.allocation.public_url, loop.allocation.api_key)
         return StreamingResponse(events, media_type="text/event-stream")
 
     return api

@@ -6,6 +6,7 @@ from pdserve.control import balance, changes, rebalancing
 from pdserve.control import messages as m
 from pdserve.control.requests import Request
 from pdserve.control.state import ControlState, LoadHistory, Transition, Unit
+from pdserve.status.states import State
 from pdserve.topology.ids import ROUTER
 
 _KEPT_FAILURES = 64
@@ -20,6 +21,8 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             desired.replace[id_] = max(life, desired.replace.get(id_, -1))
         case m.ChangeRequested(request):
             _submit(state, request)
+        case m.PoisonFound():
+            _pardon(state, message)
         case m.GpusSurveyed(gpus):
             for gpu in sorted(gpus.lost ^ observed.gpus.lost):
                 _say(state, "warning", f"GPU {gpu} {'has gone' if gpu in gpus.lost else 'is back'}")
@@ -70,6 +73,16 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             if requests and not log.pending:
                 _say(state, "note", "every change is done")
             _answered(state, requests, now)
+
+
+def _pardon(state: ControlState, event: m.PoisonFound) -> None:
+    """Deaths that one request caused are no crash loop."""
+    victims = ", ".join(event.workers)
+    _say(state, "warning", f"request {event.request} is refused as poison: it ended {victims}")
+    for unit in filter(None, map(state.observed.units.get, event.workers)):
+        unit.failures = max(0, unit.failures - 1)
+        if unit.state is State.FAILED:
+            state.desired.replace[unit.id] = unit.life
 
 
 def _submit(state: ControlState, request: Request) -> None:

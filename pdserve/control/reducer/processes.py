@@ -3,7 +3,7 @@
 from pdserve.control import messages as m
 from pdserve.control.state import CONFIRMED, Fault, Observed, Proof, Transition, Unit
 from pdserve.status.states import DEPLOYMENT_TRANSITIONS, TRANSITIONS, DeploymentState, State
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, ROUTER
 
 RETRY_AFTER = 0.5
 
@@ -34,7 +34,9 @@ def _of_life(observed: Observed, unit: Unit, event: m.OfLife, now: float) -> Non
             _forget_proofs(observed, unit)
         case m.Faulted() if unit.state is not State.STOPPING:
             if unit.fault is None or unit.fault.drain:
-                unit.fault = Fault(event.cause, now)
+                unit.fault = Fault(event.cause, now, external=event.external)
+        case m.Drained():
+            unit.drained = True
         case m.Gone():
             unit.alive, unit.pid, unit.last_words = False, None, event
             if unit.id == ROUTER:
@@ -66,7 +68,7 @@ def _probed(observed: Observed, event: m.Probed, now: float) -> None:
     weight = CONFIRMED - (event.path == (ROUTER,)) if event.outcome is m.Outcome.STUCK else 1
     proof.ok, proof.error, proof.failures = False, event.error, proof.failures + weight
     # One failure does not say whose it is. The paths beside it will.
-    if event.path == (ROUTER,):
+    if event.path[0] in FRONTS:
         beside = list(observed.routed_proofs())
     else:
         beside = [observed.proofs[path] for id_ in event.path for path in observed.paths[id_]]
@@ -95,7 +97,8 @@ def record(observed: Observed, action: m.ProcessAction, now: float) -> None:
                 observed.outbox.append(Transition(id_, State.STOPPING, cause))
             unit.killed = True
         case m.Blame(id_, cause, drain, on_behalf_of):
-            observed.units[id_].fault = Fault(cause, now, drain, counted=on_behalf_of is None)
+            own = on_behalf_of is None
+            observed.units[id_].fault = Fault(cause, now, drain, counted=own, external=not own)
             if on_behalf_of:
                 observed.units[on_behalf_of].peer_restarted = id_
             else:
@@ -123,6 +126,7 @@ def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float)
     new.fetched, new.served, new.trial = True, unit.served, unit.trial
     new.state, new.cause, new.since = unit.state, cause, now
     new.life, new.alive, new.started_at = unit.life + 1, True, now
+    new.serial = observed.starts = observed.starts + 1
     if not afresh:
         new.failures, new.blamed = unit.failures, unit.blamed
         new.peer_restarted = unit.peer_restarted

@@ -55,7 +55,9 @@ class Silence:
         if self.seconds < self.hang:
             return False
         if frozen:
-            raise TroubleError("hung: one of its processes has been stopped by a signal")
+            raise TroubleError(
+                "hung: one of its processes has been stopped by a signal", external=True
+            )
         since, used = self._cpu
         if self.seconds - since >= self.hang / 2:
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)

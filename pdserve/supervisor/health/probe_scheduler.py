@@ -13,7 +13,7 @@ from pdserve.process.tasks import Background
 from pdserve.status.states import State
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.health.probes import Prober
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, ROUTER
 from pdserve.topology.model import Role
 
 
@@ -37,7 +37,7 @@ class ProbeScheduler:
 
     async def _probe(self, path: Path, epoch: int, routine: bool) -> None:
         observed, started = self._observed, time.monotonic()
-        behind = observed.route if path == (ROUTER,) else path
+        behind = observed.route if path[0] in FRONTS else path
         first = observed.proofs[path].ok is None
         outcome, error = await self._prober.probe(path, behind, first)
         del self._running[path]

@@ -20,7 +20,7 @@ from pdserve.supervisor.current import Current
 from pdserve.supervisor.health.liveness import Liveness
 from pdserve.supervisor.health.probe_timeout import Wait
 from pdserve.supervisor.health.transports import Transports
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, GATEWAY
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
 _PHRASE = 12
@@ -102,7 +102,7 @@ class Prober:
         return Outcome.PASSED, ""
 
     async def _run_out(self, wait: Wait, path: Path, behind: Collection[str]) -> None:
-        tick, routed = min(0.5, wait.patience / 10), path == (ROUTER,)
+        tick, routed = min(0.5, wait.patience / 10), path[0] in FRONTS
         while True:
             before = time.monotonic()
             await asyncio.sleep(tick)
@@ -127,9 +127,9 @@ class Prober:
         self, path: Path, behind: Collection[str], on_token: Callable[[], object]
     ) -> None:
         allocation = self._allocation
-        if path == (ROUTER,):
+        if path[0] in FRONTS:
             router = RouterClient(
-                self._session, allocation.url(ROUTER), allocation.router.key, allocation.api_key
+                self._session, allocation.url(path[0]), allocation.router.key, allocation.api_key
             )
             for name in {
                 allocation.workers[id_].template.model
@@ -137,7 +137,7 @@ class Prober:
                 if id_ in allocation.workers
             }:
                 words = " ".join(map(str, make_prompt(self._rng, None)[:2]))
-                _expect(await router.complete(name, words, 2), 2)
+                _expect(await router.complete(name, words, 2, gateway=path[0] == GATEWAY), 2)
                 on_token()
             return
         launch = allocation.workers[path[0]].launch

@@ -115,7 +115,7 @@ class Launcher:
             on_phase("importing SGLang")
             await self._preloader(self._specs[id_]).loaded()
 
-    async def spawn(self, spec: ProcessSpec) -> Child:
+    async def spawn(self, spec: ProcessSpec, stdin: socket.socket | None = None) -> Child:
         log = self._store.log(spec.id)
         preloader = self._running.get(self._specs[spec.id].id) if spec.id in self._specs else None
         if preloader and self._forks:
@@ -124,4 +124,4 @@ class Launcher:
                 lambda channel: socket.send_fds(control, [b"w"], [channel.fileno()]), spec, log
             )
         spare = preloader and preloader.become(spec, self._store)
-        return spare or await Child.spawn(spec, log)
+        return spare or await Child.spawn(spec, log, stdin=stdin)

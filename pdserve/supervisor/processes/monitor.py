@@ -23,15 +23,18 @@ from pdserve.process.tasks import TroubleError, first_of
 from pdserve.router.client import RouterClient
 from pdserve.store import Store
 from pdserve.supervisor.current import Current
+from pdserve.supervisor.gateway import link
 from pdserve.supervisor.health.liveness import Liveness
 from pdserve.supervisor.health.transports import TransportLog, Transports
 from pdserve.supervisor.processes.launcher import Launcher
 from pdserve.supervisor.processes.role_switch import switch_role, until_idle
 from pdserve.supervisor.processes.router_sync import RouterSync
 from pdserve.supervisor.processes.startup import insist_on_progress
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, GATEWAY, ROUTER
 
 T = TypeVar("T")
+
+_OLD_GATEWAY = 86400.0  # it has nothing that the next one needs, so it may finish any request
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Services:
     store: Store
     launcher: Launcher
     router_sync: RouterSync
+    gateway: link.GatewayLink | None
     transports: Transports
     session: aiohttp.ClientSession
     post: Callable[[m.Event], None]
@@ -98,10 +102,8 @@ class ProcessMonitor:
             async with self._resources:
                 await self._run()
         except (TroubleError, OSError) as error:
-            trouble = isinstance(error, TroubleError)
-            services.post(
-                m.Faulted(*self._of, str(error) if trouble else f"could not start: {error}")
-            )
+            cause = str(error) if isinstance(error, TroubleError) else f"could not start: {error}"
+            services.post(m.Faulted(*self._of, cause, getattr(error, "external", False)))
             output, crashed = getattr(error, "output", ""), not self._up
         finally:
             services.liveness.pop(self._id, None)
@@ -130,11 +132,13 @@ class ProcessMonitor:
         if self._ending.is_set():
             return
         child = self.child = self.child or await self._spawn()
-        watch = self._watch_router if self._id == ROUTER else self._watch_worker
+        watch = {ROUTER: self._watch_router, GATEWAY: self._watch_gateway}.get(
+            self._id, self._watch_worker
+        )
         end: Exit | None = await first_of(child.exited(), self._until_ending(), watch(child, log))
         if not self._ending.is_set():
             raise TroubleError(str(end))
-        if self._hand_over and self._id != ROUTER and await self._drain(child):
+        if self._hand_over and self._id not in FRONTS and await self._drain(child):
             transport_log = services.transports.logs.get(self._id)
             self.child, self.handover = None, Handover(child, self._litter, transport_log)
             return
@@ -154,19 +158,29 @@ class ProcessMonitor:
     async def _spawn(self) -> Child:
         services = self._services
         if self._of[1] > 1 or (
-            self._id != ROUTER and self._allocation.workers[self._id].is_successor
+            self._id not in FRONTS and self._allocation.workers[self._id].is_successor
         ):
             services.renew(self._id)
         services.transports.begin(self._id)
-        child = await services.launcher.spawn(self._allocation.process(self._id))
+        public = None
+        if self._id == GATEWAY and services.gateway and self._allocation.gateway:
+            self._allocation.gateway.control.unlink(
+                missing_ok=True
+            )  # the last one may still listen
+            public = services.gateway.public
+        child = await services.launcher.spawn(self._allocation.process(self._id), public)
         services.post(m.Spawned(*self._of, child.pid))
-        self._enter("" if self._id == ROUTER else "launching")
+        self._enter("" if self._id in FRONTS else "launching")
         return child
 
     async def _make_way(self, router: Child) -> None:
         """A router lets go of its port at once, and finishes its requests beside the next one."""
         if not self._hand_over:
             await self._killing.wait()
+            return
+        if self._id == GATEWAY:
+            self.child = None
+            self._services.let_finish(router, _OLD_GATEWAY)
             return
         while not ports.is_free(self._allocation.router.host, self._allocation.router.port):
             await asyncio.sleep(0.005)
@@ -274,3 +288,16 @@ class ProcessMonitor:
         await services.router_sync.maintain(
             child, client, lambda workers: services.post(m.Listed(*self._of, workers))
         )
+
+    async def _watch_gateway(self, child: Child, log: LogReader) -> NoReturn:
+        services, gateway = self._services, self._allocation.gateway
+        assert services.gateway
+        assert gateway
+        timeouts = self._allocation.topology.timeouts
+        client = await first_of(
+            services.gateway.connect(gateway.control),
+            insist_on_progress(child.pid, log, timeouts, self._read),
+        )
+        self._up = True
+        services.post(m.Healthy(*self._of))
+        await link.watch(client, child, self._current)

@@ -1,0 +1,52 @@
+"""All that the gateway is told."""
+
+from pdserve.allocation.allocation import Allocation
+from pdserve.control import traffic
+from pdserve.control.state import ControlState, Unit
+from pdserve.router import arguments
+from pdserve.status import gateway as wire
+from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import Gateway, SingleNodeTopology
+
+
+def document(state: ControlState, allocation: Allocation, settings: Gateway) -> wire.Document:
+    observed, topology = state.observed, state.desired.topology
+    names = [*(each.model_name for each in topology.models), *(u.model for u in observed.workers)]
+    models = ((name, *traffic.model_state(state, name)) for name in dict.fromkeys(names))
+    tls, args = settings.tls, topology.router_args
+    return wire.Document(
+        sequence=0,
+        models=tuple(wire.Model(name=name, state=now, detail=why) for name, now, why in models),
+        workers=tuple(_worker(state, allocation, unit) for unit in observed.workers),
+        router=wire.Router(
+            url=allocation.url(ROUTER),
+            implementation="sglang-router" if observed.only else "smg",
+            life=observed.router.serial,
+            up=observed.router.usable,
+            in_step={unit.id for unit in observed.workers if unit.routed} == observed.route,
+            dispatches=arguments.shape_traffic(args),
+        ),
+        any_name=isinstance(topology, SingleNodeTopology),
+        api_key=allocation.api_key,
+        probe_key=allocation.router.key,
+        hold=settings.hold,
+        tls=wire.Tls(cert=tls.cert, key=tls.key) if tls else None,
+        origins=arguments.origins(args),
+        limits=wire.Limits(body=arguments.largest_body(args) or wire.Limits().body),
+    )
+
+
+def _worker(state: ControlState, allocation: Allocation, unit: Unit) -> wire.Worker:
+    now, worker = traffic.worker_state(state, unit), allocation.workers[unit.id]
+    return wire.Worker(
+        id=unit.id,
+        life=unit.serial,
+        model=unit.model,
+        role=worker.spec.role.value,
+        url=allocation.url(unit.id),
+        state=now,
+        bootstrap_port=worker.bootstrap_port,
+        pool=unit.pool,
+        until=traffic.moves_requests_at(state, unit) if now == "draining" else None,
+        blameless=bool(unit.fault and unit.fault.external),
+    )
