@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("contract", "support", "world")
+pytest.register_assert_rewrite("conformance", "conformance_engine", "scripted_worker")
 
 
 @pytest.fixture(scope="session", autouse=True)
