@@ -90,6 +90,7 @@ TOO_LONG = {"object": "error", "message": "too long", "type": "BadRequestError",
         json.dumps(
             {"type": "error", "error": {"type": "invalid_request_error", "message": "too long"}}
         ),
+        f"data: {{'error': {json.dumps({'message': TOO_LONG})}}}"[:-20],
         "too long",
     ],
 )

@@ -1,12 +1,15 @@
 """Whose fault an error is, and its shape for the client."""
 
 import contextlib
+import re
 
 import orjson
 
 from pdserve.gateway.dialects.calls import Json
 
 _MESSAGE_LIMIT = 4000
+# sglang-router refuses a stream with an event that is not JSON, and cuts that short.
+_MESSAGE = re.compile(r'"message": ?"((?:[^"\\]|\\.)++)')
 # Anthropic's names for statuses. OpenAI's clients go by the status alone.
 TYPES = {
     400: "invalid_request_error",
@@ -79,6 +82,9 @@ def _innermost(error: object) -> Json:
     for _ in range(8):
         if isinstance(error, str):
             found["message"], text, error = error, error, None
+            with contextlib.suppress(ValueError):
+                if quoted := _MESSAGE.search(text):
+                    found["message"] = orjson.loads(f'"{quoted[1]}"')
             with contextlib.suppress(ValueError):
                 error = orjson.loads(text[text.index("{") :])
         elif isinstance(error, dict) and (
