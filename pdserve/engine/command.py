@@ -192,6 +192,9 @@ def _gpu_flags(
     cards = [gpu for gpu in setting.host.gpus if gpu.id in launch.worker.gpu_ids]
     roles = (role, *SIDES) if switches else (role,)
     flags = memory.flags(shape, setting.host, cards, roles=roles, args=args, env=env)
+    # SGLang kills a step after 300 s, even one that is compiling. We tell that from a hang.
+    timeouts = launch.model.timeouts
+    flags["--watchdog-timeout"] = [f"{max(300, timeouts.stall, timeouts.cpu_only):g}"]
     if setting.sharers > 1:
         flags.pop(memory.FRACTION, None)  # it is given a share instead
     if role in SIDES and (page := kv_layout.page_size(launch.origin or launch.model, shape)):

@@ -92,10 +92,9 @@ def ring_env(model: SingleNodeTopology, shape: Shape, card_bytes: int) -> dict[s
         return {}
     args = model.args_for(Role.PREFILL)
     senders, receivers = (_attention_tp(model, role) for role in SIDES)
-    width = fit.value_bytes(None, resolution.kv_dtype(shape, None, args)) or 2
-    each = shape.kv_bytes(value_bytes=width, tp=max(senders, receivers)) or 0
-    tokens = resolution.prefill_chunk(card_bytes, args) // resolution.attention_groups(args)
-    chunk = each * tokens * max(1, senders // receivers)
+    chunk = staging.received_chunk(
+        shape, senders=senders, receivers=receivers, card_bytes=card_bytes, args=args
+    )
     ring = staging.size(shape, role=Role.DECODE, card_bytes=card_bytes, tp=receivers) or 0
     return {RING_VARIABLE: str(math.ceil(chunk / 2**20))} if chunk > ring else {}
 

@@ -57,7 +57,8 @@ async def vet(what: Subject, store: Store) -> list[Finding] | None:
             reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
             with contextlib.closing(writer):
                 writer.write(pickle.dumps(what))
-                found = json.loads(await asyncio.wait_for(reader.readline(), _PATIENCE))
+                async with asyncio.timeout(_PATIENCE):
+                    found = json.loads(await reader.readline())
         except (OSError, ValueError):
             return None
         finally:

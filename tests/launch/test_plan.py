@@ -47,7 +47,7 @@ def test_a_cuda_prefill_exactly(plan):
         "--disaggregation-mode prefill --disaggregation-transfer-backend nixl "
         "--disaggregation-bootstrap-port 8998 "
         "--uvicorn-access-log-exclude-prefixes /health /v1/loads /metrics --enable-metrics "
-        "--log-requests"
+        "--watchdog-timeout 1800 --log-requests"
     )
     assert spec.env["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
     assert spec.env["SGLANG_HOST_IP"] == "127.0.0.1"
