@@ -1,6 +1,7 @@
 """A model of everything outside the supervisor's pure logic, with its own clock."""
 
 import copy
+import itertools
 
 from pdserve.supervisor import ledger, routing
 from pdserve.supervisor import messages as m
@@ -8,13 +9,20 @@ from pdserve.supervisor.reconcile import reconcile
 from pdserve.supervisor.state import Desired, Observed
 from pdserve.topology.model import Role
 
+GIB = 1 << 30
+WEIGHTS, POOL = 8 * GIB, 24 * GIB
+
 
 class World:
-    def __init__(self, prefill=1, decode=1, direct=0, **desired):
+    def __init__(self, prefill=1, decode=1, direct=0, *, sharers=0, **desired):
+        """With `sharers`, that many workers are on each card, and prefills map decodes' pools."""
         counts = zip(Role, (prefill, decode, direct), strict=True)
         self.observed = Observed()
-        for id_, role in ((f"{r}-{i}", r) for r, count in counts for i in range(count)):
-            ledger.record(self.observed, m.Enlist(id_, role), 0)
+        everyone = [(f"{r}-{i}", r) for r, count in counts for i in range(count)]
+        for number, (id_, role) in enumerate(everyone):
+            gpus = frozenset([number // sharers] if sharers else ())
+            shared = gpus if sharers > 1 else frozenset()
+            ledger.record(self.observed, m.Enlist(id_, role, shared_gpus=shared, gpus=gpus), 0)
         self.desired = Desired(**desired)
         self.now = 0.0
         self.pending = [m.Fetched(frozenset(self.observed.units))]  # events on their way
@@ -22,6 +30,32 @@ class World:
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}
         self.crashing = set()
+        self.pids = itertools.count(1)
+        self.running = {}  # id -> pid
+        self.pools = {}  # pid -> its cards, and the pids that keep its pool
+        self.ended_at = {}  # by pid
+        self.lag = 0  # until the driver frees what nobody keeps
+        self.strangers = {}  # GPU -> bytes, of processes that we cannot see
+        self.reading_at = None
+        self.cramped = []  # those that were started beside a pool that had been left behind
+
+    def _left_behind(self, gpu):
+        return sum(
+            POOL
+            for pid, (gpus, keepers) in self.pools.items()
+            if gpu in gpus
+            and pid in self.ended_at
+            and any(self.now < self.ended_at.get(each, self.now + 1) + self.lag for each in keepers)
+        )
+
+    def _read_cards(self):
+        used = {}
+        for gpu in range(8):
+            alive = sum(gpu in self.pools[pid][0] for pid in self.running.values())
+            used[gpu] = alive * (WEIGHTS + POOL) + self._left_behind(gpu)
+            used[gpu] += self.strangers.get(gpu, 0)
+        self.reading_at = None
+        self.pending.append(m.Measured(used, self.now))
 
     def unit(self, id_):
         return self.observed.units[id_]
@@ -44,6 +78,7 @@ class World:
         ]
         if not any(isinstance(event, m.Gone) for event in of_it):
             self.pending += [*first, m.Gone(id_, life)]
+            self.ended_at[self.running.pop(id_)] = self.now
 
     def patrol(self, number=0):
         ready = [unit for unit in self.observed.workers if unit.state == "ready"]
@@ -70,6 +105,8 @@ class World:
         self.decide()
 
     def decide(self, check_purity=False):
+        if self.reading_at is not None and self.now >= self.reading_at:
+            self._read_cards()
         for _ in range(200):
             before = copy.deepcopy(self.observed) if check_purity else self.observed
             actions = reconcile(self.desired, self.observed, self.now)
@@ -103,7 +140,11 @@ class World:
             case m.Start(id_):
                 life = self.unit(id_).life
                 self.broken = {ids: cure for ids, cure in self.broken.items() if cure != id_}
-                self.pending.append(m.Spawned(id_, life, 1))
+                if any(map(self._left_behind, self.unit(id_).gpus)):
+                    self.cramped.append(id_)
+                pid = self.running[id_] = next(self.pids)
+                self.pools[pid] = self.unit(id_).gpus, {pid}
+                self.pending.append(m.Spawned(id_, life, pid))
                 if id_ in self.crashing:
                     self.crash(id_)
                     return
@@ -112,7 +153,13 @@ class World:
                     self.pending.append(m.Listed(id_, life, self.observed.route))
             case m.Kill(id_) | m.Terminate(id_) if self.unit(id_).alive:
                 self._end(id_)
+            case m.Measure(0):
+                self._read_cards()
+            case m.Measure(delay):
+                self.reading_at = self.now + delay
             case m.Probe(path):
+                if set(path) <= self.running.keys():
+                    self.pools[self.running[path[-1]]][1].add(self.running[path[0]])
                 self.pending.append(self._probe(path))
             case m.Route(workers) if router.alive:
                 self.pending.append(m.Listed("router", router.life, workers))

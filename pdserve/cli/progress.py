@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from pdserve.cli import render
+from pdserve.engine.logs import COMPILING
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Event, Status
 
@@ -74,7 +75,7 @@ class Progress:
         news: dict[str, tuple[object, str]] = {
             w.id: (w.detail, w.detail)
             for w in status.workers
-            if w.state is State.STARTING and w.detail
+            if (w.state is State.STARTING and w.detail) or w.detail == COMPILING
         }
         if status.download:
             step = 20 * status.download.done // max(1, status.download.total)

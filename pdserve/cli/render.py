@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdserve.supervisor.status import Assignment, Change, Download, Event, Status
+from pdserve.supervisor.status import Assignment, Change, Download, Event, PairStatus, Status
 from pdserve.tables import aligned
 
 _PAIRS_LISTED = 16
@@ -18,6 +18,11 @@ def _table(rows: Sequence[Sequence[object]]) -> list[str]:
 def _marked(status: Status) -> str:
     names = ", ".join(model.name for model in status.models) or status.model or "no model"
     return f"{names} (simulated)" if status.engine == "simulated" else names
+
+
+def _bandwidth(pair: PairStatus) -> str:
+    size = (pair.bandwidth_bytes or 0) / 1e6
+    return f", {pair.bandwidth_gb_s:g} GB/s for {size:,.1f} MB" if pair.bandwidth_gb_s else ""
 
 
 def status(status: Status) -> str:
@@ -41,14 +46,18 @@ def status(status: Status) -> str:
                 (
                     f"  {p.prefill} -> {p.decode}",
                     words[p.ok],
-                    p.error or f"transport: {p.transport}",
+                    p.error or f"transport: {p.transport}{_bandwidth(p)}",
                 )
                 for p in status.pairs
-                if few or p.ok is False
+                if few or p.ok is False or p.warning
             ]
         )
         evidence = dict.fromkeys(pair.evidence for pair in status.pairs if pair.evidence)
         lines += [f"  evidence: {each}" for each in list(evidence)[:4]]
+    warnings = [f"warning: {w.id}: {w.warning}" for w in status.workers if w.warning]
+    slow = [f"warning: {p.prefill} -> {p.decode}: {p.warning}" for p in status.pairs if p.warning]
+    if status.pid and (warnings or slow):
+        lines += ["", *warnings, *slow[:_PAIRS_LISTED]]
     if status.changes:
         lines += ["", *(f"under way: {each}" for each in status.changes)]
     if status.download:

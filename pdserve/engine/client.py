@@ -56,6 +56,36 @@ class WorkerClient:
             {} if dtype == "auto" else {"KV dtype": dtype}
         )
 
+    async def kv_tokens(self) -> int:
+        """How many its KV pool holds."""
+        return int((await self._get("/server_info")).get("max_total_num_tokens") or 0)
+
+    async def longest_prompt(self) -> int:
+        """That leaves room in the context and the pool, and is one chunk: of a prompt in several,
+        SGLang counts all the bytes but may time only the last.
+        """
+        info = await self._get("/server_info")
+        limits = (
+            (info.get("max_req_input_len") or 0) * 3 // 4,
+            (info.get("max_total_num_tokens") or 0) // 2,
+            info.get("chunked_prefill_size") or 0,
+        )
+        return min((int(limit) for limit in limits if limit > 0), default=1)
+
+    async def metrics(self) -> str:
+        async with self.session.get(self.url + "/metrics") as response:
+            await http.check(response)
+            return await response.text(errors="replace")
+
+    async def chat(self, model: str, count: int, options: dict[str, Any]) -> None:
+        messages = [{"role": "user", "content": "Hi"}]
+        body = {"model": model, "messages": messages, "max_tokens": count, "ignore_eos": True}
+        url = self.url + "/v1/chat/completions"
+        async with self.session.post(url, json=body | options) as reply:
+            await http.check(reply)
+            if _checked(await reply.json())["choices"][0]["finish_reason"] == "abort":
+                raise http.RefusedError(500, "the engine aborted a chat")
+
     async def load(self) -> Load:
         ranks = (await self._get("/v1/loads"))["loads"]
 
@@ -111,9 +141,10 @@ class WorkerClient:
         *,
         scored: bool = False,
         rendezvous: dict[str, Any] | None = None,
+        sampling: dict[str, Any] | None = None,
     ) -> Generation:
-        """Greedy tokens. A prefill and a decode that get the same `rendezvous` share the work."""
-        body = _request(prompt, count) | {"stream": True, "return_logprob": scored}
+        """Greedy by default. A prefill and a decode with the same `rendezvous` share the work."""
+        body = _request(prompt, count, sampling) | {"stream": True, "return_logprob": scored}
         tokens: list[int] = []
         logprobs: list[float] = []
         async with self.session.post(
@@ -160,9 +191,11 @@ def refuses_logprobs(error: BaseException) -> bool:
     return isinstance(error, http.RefusedError) and error.status == 400 and "logprob" in str(error)
 
 
-def _request(prompt: Sequence[int], count: int) -> dict[str, Any]:
+def _request(
+    prompt: Sequence[int], count: int, more: dict[str, Any] | None = None
+) -> dict[str, Any]:
     sampling = {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
-    return {"input_ids": list(prompt), "sampling_params": sampling}
+    return {"input_ids": list(prompt), "sampling_params": sampling | (more or {})}
 
 
 def _numbers(entries: list[Any]) -> list[float]:

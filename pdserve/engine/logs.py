@@ -4,13 +4,14 @@ import re
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _OWN_PROBE = re.compile(r'"GET /(health|v1/loads|server_info|workers)\b')
+COMPILING = "compiling kernels"
 _PHASES = {
     "server_args=": "starting its processes",
     "Init parallel begin": "joining its ranks",
     "Init torch distributed begin": "joining its ranks",
     "Load weight begin": "loading weights",
     "Load weight end": "allocating the KV cache",
-    "DeepGEMM JIT Pre-Compile": "compiling kernels",
+    "DeepGEMM JIT Pre-Compile": COMPILING,
     "graph begin": "capturing CUDA graphs",
     "Uvicorn running on": "warming up",
 }

@@ -69,7 +69,8 @@ async def change(
     site, changes = loop.plan.site, loop.changes
     if site.has_cards:
         survey = await asyncio.to_thread(site.survey)
-        site.update(survey, {gpu for w in loop.plan.workers.values() for gpu in w.spec.gpu_ids})
+        ours = {gpu for w in loop.plan.workers.values() for gpu in w.spec.gpu_ids}
+        site.update(survey, ours | loop.observed.memory.uncleared)
     goal = changes.admit(edit).topology
     lines = differences(changes.wish.topology, goal)
     rehearsal = changes.rehearse(goal)

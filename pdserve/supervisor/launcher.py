@@ -6,6 +6,7 @@ import json
 import socket
 from collections.abc import Callable
 
+from pdserve.engine import toolkit
 from pdserve.host.files import LogReader
 from pdserve.host.process import Child
 from pdserve.host.spec import ProcessSpec
@@ -113,6 +114,7 @@ class Launcher:
             await self._preloader(self._specs[id_]).loaded()
 
     async def spawn(self, spec: ProcessSpec) -> Child:
+        await asyncio.to_thread(toolkit.restore, spec.env)
         log = self._store.log(spec.id)
         preloader = self._running.get(self._specs[spec.id].id) if spec.id in self._specs else None
         if preloader and self._forks:

@@ -2,6 +2,7 @@
 
 from pdserve.router.command import ROUTER
 from pdserve.supervisor import messages as m
+from pdserve.supervisor.reclaim import small_pool
 from pdserve.supervisor.state import CONFIRMED, Fault, Observed, Proof, Transition, Unit
 from pdserve.supervisor.states import DEPLOYMENT_TRANSITIONS, TRANSITIONS, DeploymentState, State
 
@@ -15,6 +16,8 @@ def observe(observed: Observed, event: m.Event, now: float) -> None:
         case m.Fetched(ids, error):
             for unit in (u for u in observed.workers if u.id in ids and u.state is State.PENDING):
                 unit.fetched, unit.fault = not error, Fault(error, now) if error else None
+        case m.Measured(used, started):
+            observed.memory.measured(used, started, now)
         case m.Probed(path, epoch) if path in observed.proofs:
             if epoch == observed.proofs[path].epoch:
                 _probed(observed, event, now)
@@ -23,18 +26,31 @@ def observe(observed: Observed, event: m.Event, now: float) -> None:
 
 
 def _of_life(observed: Observed, unit: Unit, event: m.OfLife, now: float) -> None:
+    books = observed.memory
     match event:
         case m.Spawned():
+            if unit.pid in books.tenants:  # a switch in place has failed
+                books.gone(unit.pid, now)
             unit.pid = event.pid
+            if unit.gpus:
+                books.spawned(event.pid, unit.id, unit.gpus)
         case m.Healthy():
             unit.healthy, unit.kv_layout = True, event.kv_layout
+            unit.kv_tokens = event.kv_tokens
+            unit.most_kv_tokens = max(unit.most_kv_tokens, event.kv_tokens)
+            if warning := small_pool(unit):
+                observed.journal.append(Transition(unit.id, "warning", warning))
+            if unit.pid in books.tenants:
+                books.healthy(unit.pid)
         case m.Silent():
-            unit.silent_since = now if event.silent else None
+            unit.silent_since, unit.compiling = now if event.silent else None, event.compiling
             _forget_proofs(observed, unit)
         case m.Faulted() if unit.state is not State.STOPPING:
             if unit.fault is None or unit.fault.drain:
                 unit.fault = Fault(event.cause, now)
         case m.Gone():
+            if unit.pid in books.tenants:
+                books.gone(unit.pid, now)
             unit.alive, unit.pid, unit.last_words = False, None, event
             if unit.id == ROUTER:
                 _listed(observed, frozenset(), now)
@@ -54,6 +70,7 @@ def _probed(observed: Observed, event: m.Probed, now: float) -> None:
     proof.probing = False
     if event.outcome is m.Outcome.PASSED:
         proof.ok, proof.failures, proof.error, proof.passed_at = True, 0, "", event.started
+        proof.transfer = event.transfer or proof.transfer
         return
     proof.due = now + RETRY_AFTER
     if event.outcome is m.Outcome.BUSY:
@@ -101,10 +118,29 @@ def record(observed: Observed, action: m.Action, now: float) -> None:
                 observed.units[id_].blamed = True
         case m.Probe(path):
             observed.proofs[path].probing, observed.proofs[path].due = True, None
+            sender, receiver = observed.units[path[0]].pid, observed.units[path[-1]].pid
+            if sender and sender != receiver and receiver in observed.memory.tenants:
+                observed.memory.tenants[receiver].mapped_by.add(sender)
+        case m.Measure():
+            observed.memory.asked += 1
+        case m.Hold(pid, cause):
+            observed.memory.tenants[pid].held = True
+            observed.journal.append(Transition("deployment", "note", cause))
+        case m.Recycle(id_, cause):
+            observed.units[id_].fault = Fault(cause, now, drain=True, counted=False)
+        case m.WriteOff(pid, cause, lost):
+            observed.memory.write_off(pid)
+            if cause:
+                observed.journal.append(
+                    Transition("deployment", "warning" if lost else "note", cause)
+                )
         case m.Route(workers):
             observed.route = workers
         case m.Enlist(id_, role, model, pool, gpus, trial, heir_of):
             unit = Unit(id_, role, model, pool, gpus, bool(heir_of), trial=trial, heir_of=heir_of)
+            unit.gpus, unit.inherits = action.gpus, bool(heir_of)
+            if heir_of in observed.units:
+                unit.most_kv_tokens = observed.units[heir_of].most_kv_tokens
             observed.add(unit)
         case m.Retire(id_, cause):
             observed.units[id_].leaving = cause
@@ -127,6 +163,7 @@ def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float)
     _move(observed, unit, State.STARTING, cause, now)
     new = Unit(unit.id, unit.role, unit.model, unit.pool, unit.shared_gpus)
     new.fetched, new.served, new.trial = True, unit.served, unit.trial
+    new.gpus, new.most_kv_tokens = unit.gpus, unit.most_kv_tokens
     new.state, new.cause, new.since = unit.state, cause, now
     new.life, new.alive, new.started_at = unit.life + 1, True, now
     if not afresh:

@@ -45,7 +45,7 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
             return Move(unit.id, State.DRAINING, fault.cause if fault else asked)
         case State.PROVING | State.READY if unit.silent_since is not None:
             # Its first requests may well set off a long compile.
-            warm = unit.longest_ready >= desired.health.stable
+            warm = unit.longest_ready >= desired.health.stable and not unit.compiling
             limit = desired.timeouts.stall if warm else desired.timeouts.cpu_only
             if now - unit.silent_since >= limit:
                 return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
@@ -94,7 +94,7 @@ def last_cause(unit: Unit) -> str:
 def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
     if unit.leaving:
         return Move(unit.id, State.STOPPED)
-    if unit.trial and unit.fault:
+    if unit.trial and unit.fault and unit.fault.counted:
         return Move(unit.id, State.FAILED, last_cause(unit))
     if replace or not (unit.fault and unit.fault.counted):
         return Start(unit.id, unit.cause, afresh=replace)

@@ -60,7 +60,7 @@ class Bequest:
 
 class Life:
     def __init__(self, context: Context, id_: str, number: int, heritage: Bequest | None) -> None:
-        self.phase = ""
+        self._phase, self._compiling = "", False
         self.child = heritage.child if heritage else None
         self.bequest: Bequest | None = None
         self._context = context
@@ -73,6 +73,10 @@ class Life:
         self._resources = contextlib.AsyncExitStack()
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
+
+    @property
+    def phase(self) -> str:
+        return logs.COMPILING if self._compiling else self._phase
 
     def terminate(self, *, hand_over: bool) -> None:
         self._hand_over = hand_over
@@ -194,8 +198,13 @@ class Life:
         await self._ending.wait()
 
     def _enter(self, phase: str) -> None:
-        self.phase = phase
+        self._phase = phase
         self._context.changed()
+
+    def _compiles(self, compiling: bool) -> None:
+        if compiling != self._compiling:
+            self._compiling = compiling
+            self._context.changed()
 
     def _read(self, line: str) -> None:
         if phase := logs.phase(line):
@@ -210,26 +219,28 @@ class Life:
                 await asyncio.sleep(0.1)
 
         timeouts = self._plan.topology.timeouts
-        answer = await first_of(poll(), insist_on_progress(child.pid, log, timeouts, self._read))
-        self._up = True
+        progress = insist_on_progress(child.pid, log, timeouts, self._read, self._compiles)
+        answer = await first_of(poll(), progress)
+        self._up, self._phase, self._compiling = True, "", False
         return answer
 
     async def _watch_worker(self, child: Child, log: LogReader) -> NoReturn:
         context = self._context
         client = WorkerClient(context.session, self._plan.url(self._id))
 
-        async def ask() -> tuple[dict[str, str], tuple[str, str]]:
+        async def ask() -> tuple[dict[str, str], int, tuple[str, str]]:
             await client.check_health()
-            return await client.kv_layout(), await client.identity()
+            return await client.kv_layout(), await client.kv_tokens(), await client.identity()
 
-        layout, (_, weights) = await self._come_up(child, log, ask)
+        layout, kv_tokens, (_, weights) = await self._come_up(child, log, ask)
         titles = tree.titles(child.pid)
         vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
         watched = [*child.known, *vital]
         child.known |= titles.keys()
         self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
-        pulse = context.pulses[self._id] = Pulse(client, child.pid, self._plan.topology.health.hang)
-        context.post(m.Healthy(*self._of, layout))
+        pulse = Pulse(client, child.pid, lambda: self._plan.topology.health.hang)
+        context.pulses[self._id] = pulse
+        context.post(m.Healthy(*self._of, layout, kv_tokens))
 
         async def inner_exit() -> NoReturn:
             # SGLang itself lingers for over a minute after this, waiting for a core dump.
@@ -237,10 +248,11 @@ class Life:
             await asyncio.sleep(0.02)  # if the whole worker is going, its exit is the better cause
             raise TroubleError(f"lost its inner process {title}")
 
-        def report(silent: bool) -> None:
-            context.post(m.Silent(*self._of, silent))
+        def report(silent: bool, compiling: bool) -> None:
+            context.post(m.Silent(*self._of, silent, compiling))
 
-        await first_of(inner_exit(), pulse.watch(watched, report), self._audit(client, weights))
+        beating = pulse.watch(watched, report, self._compiles)
+        await first_of(inner_exit(), beating, self._audit(client, weights))
 
     async def _audit(self, client: WorkerClient, weights: str) -> NoReturn:
         """Anyone on the host can make a worker load other weights."""

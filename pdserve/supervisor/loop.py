@@ -1,6 +1,7 @@
 """The one owner of state: takes events and commands from a queue, and carries out decisions."""
 
 import asyncio
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import aiohttp
 from pdserve.errors import UsageError
 from pdserve.findings import Finding
 from pdserve.host.tree import Identity
-from pdserve.supervisor import ledger, report
+from pdserve.supervisor import gpu_reading, ledger, report
 from pdserve.supervisor import messages as m
 from pdserve.supervisor.balancer import Balancer
 from pdserve.supervisor.changes import Changes, Request
@@ -197,7 +198,7 @@ class Loop:
                 self._act(action, now)
         if self._newcomers:
             self._launcher.stock_up(serving=False)
-            self._preparer.begin(self._newcomers)
+            self._preparer.begin(self._newcomers, observed.memory.uncleared)
             self._newcomers = []
         if was_changing and not self.changes.active:
             self._launcher.stock_up(serving=True)
@@ -206,8 +207,13 @@ class Loop:
             self.publisher.journal(observed.journal.pop(0))
 
     def _act(self, action: m.Action, now: float) -> None:
+        if isinstance(action, m.Enlist) and self.plan.site.has_cards:
+            gpus = frozenset(self.plan.workers[action.id].spec.gpu_ids)
+            action = dataclasses.replace(action, gpus=gpus)
         ledger.record(self.observed, action, now)
         match action:
+            case m.Measure(delay):
+                self._tasks.run(gpu_reading.measure(self.plan.site, delay, self._queue.put_nowait))
             case m.Move(id_, State.BACKOFF | State.FAILED, cause) if self.observed.served:
                 peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
                 self.diagnoses[id_] = self._tasks.run(self._diagnose(id_, peers, cause))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pdserve.supervisor.bandwidth import Transfer
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.topology.model import Role
 
@@ -41,6 +42,7 @@ class Spawned(OfLife):
 @dataclass(frozen=True)
 class Healthy(OfLife):
     kv_layout: dict[str, str] = field(default_factory=dict)
+    kv_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Silent(OfLife):
     """It computes, but its scheduler has stopped turning: a long compile, or a hang."""
 
     silent: bool
+    compiling: bool = False  # a compiler has been seen at work for it in this silence
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,18 @@ class Probed:
     started: float
     outcome: Outcome
     error: str = ""
+    transfer: Transfer | None = None
 
 
-Event = Fetched | Spawned | Healthy | Silent | Faulted | Gone | Listed | Probed
+@dataclass(frozen=True)
+class Measured:
+    """Bytes in use by GPU, less those of processes that are plainly not ours."""
+
+    used: dict[int, int]
+    started: float
+
+
+Event = Fetched | Spawned | Healthy | Silent | Faulted | Gone | Listed | Probed | Measured
 
 
 @dataclass(frozen=True)
@@ -158,6 +170,7 @@ class Enlist:
     shared_gpus: frozenset[int] = frozenset()
     trial: bool = False
     heir_of: str | None = None  # the worker whose process it takes over
+    gpus: frozenset[int] = frozenset()  # its cards, if they have memory to watch
 
 
 @dataclass(frozen=True)
@@ -178,7 +191,39 @@ class Widen:
     """The router is now one that routes by name."""
 
 
+@dataclass(frozen=True)
+class Measure:
+    """Read the cards' memory."""
+
+    delay: float = 0
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Mappings keep the memory of a process that has ended."""
+
+    pid: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Recycle:
+    """Drain and restart a sound worker, to release what it has mapped."""
+
+    id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class WriteOff:
+    """Nothing more will come back from a process that has ended."""
+
+    pid: int
+    cause: str = ""
+    lost: bool = False
+
+
 Action = (
     Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare
-    | Enlist | Retire | Forget | Widen
+    | Enlist | Retire | Forget | Widen | Measure | Hold | Recycle | WriteOff
 )  # fmt: skip

@@ -15,6 +15,8 @@ from pdserve.supervisor.states import State
 from pdserve.supervisor.tasks import Background
 from pdserve.topology.model import Role
 
+_RETIME_EVERY = 7  # rounds. A prime, so that it comes to each pair in turn.
+
 
 class Patrol:
     """It reads the observed state, and changes it only by posting events."""
@@ -26,6 +28,7 @@ class Patrol:
         self._prober = prober
         self._tasks = tasks
         self._post = post
+        self._rounds = 1
         self._running: dict[Path, tuple[int, asyncio.Task[None]]] = {}
 
     def probe(self, path: Path, *, routine: bool = False) -> None:
@@ -38,11 +41,17 @@ class Patrol:
         observed, started = self._observed, time.monotonic()
         behind = observed.route if path == (ROUTER,) else path
         first = observed.proofs[path].ok is None
-        outcome, error = await self._prober.probe(path, behind, first)
+        cold = observed.proofs[path].passed_at is None
+        # Other traffic may have spoilt the first timing. It is made up for now and then.
+        retime = not observed.proofs[path].transfer and self._rounds % _RETIME_EVERY == 0
+        outcome, error = await self._prober.probe(path, behind, first, cold=cold)
+        transfer = None
+        if outcome is Outcome.PASSED and len(path) == 2 and (cold or retime):
+            transfer = await self._prober.time_transfer(path)
         del self._running[path]
         # A routine probe that finds nothing changes nothing, and so costs no decision.
-        if not routine or outcome in (Outcome.FAILED, Outcome.STUCK):
-            self._post(Probed(path, epoch, started, outcome, error))
+        if not routine or transfer or outcome in (Outcome.FAILED, Outcome.STUCK):
+            self._post(Probed(path, epoch, started, outcome, error, transfer))
 
     def cancel_outdated(self) -> None:
         for path, (epoch, task) in list(self._running.items()):
@@ -55,6 +64,7 @@ class Patrol:
         observed = self._observed
         for number in itertools.count():
             await asyncio.sleep(interval())
+            self._rounds += 1
             ready = [unit for unit in observed.workers if unit.state is State.READY]
             paths: list[Path] = [(unit.id,) for unit in ready if unit.role is Role.DIRECT]
             for pool in dict.fromkeys(unit.pool for unit in ready):

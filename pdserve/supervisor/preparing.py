@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
+from pdserve.engine import model
 from pdserve.findings import Finding, Severity
 from pdserve.supervisor import vetting
 from pdserve.supervisor.fetching import fetch
@@ -37,9 +39,10 @@ class Preparer:
         done, total = sum(d.done for d in each), sum(d.total for d in each)
         return Download(done=done, total=total) if each else None
 
-    def begin(self, ids: Collection[str]) -> None:
+    def begin(self, ids: Collection[str], uncleared: Collection[int]) -> None:
+        """`uncleared` are cards that our own mappings may still hold."""
         waiting = set(ids)
-        task = self._tasks.run(self._prepare(waiting))
+        task = self._tasks.run(self._prepare(waiting, uncleared))
         self._running[task] = waiting
         task.add_done_callback(self._running.pop)
 
@@ -50,9 +53,9 @@ class Preparer:
             if not waiting:
                 task.cancel()
 
-    async def _prepare(self, waiting: set[str]) -> None:
+    async def _prepare(self, waiting: set[str], uncleared: Collection[int]) -> None:
         workers = self._plan.workers
-        if waiting and (refusal := await self._vet(waiting)):
+        if waiting and (refusal := await self._vet(waiting, uncleared)):
             self._post(Fetched(frozenset(waiting), refusal))
             return
         while waiting:
@@ -66,11 +69,13 @@ class Preparer:
             waiting -= ids
             self._post(Fetched(ids, error))
 
-    async def _vet(self, ids: Collection[str]) -> str | None:
+    async def _vet(self, ids: Collection[str], uncleared: Collection[int]) -> str | None:
         """Why they must not start, if at all. The simulated engine needs nothing."""
         if self._plan.topology.engine == "simulated":
             return None
-        found = await vetting.vet(vetting.subject(self._plan, ids), self._store)
+        subject = vetting.subject(self._plan, ids)
+        subject = replace(subject, own_gpus={*subject.own_gpus, *uncleared})
+        found = await vetting.vet(subject, self._store)
         if found is None:
             self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
             return None
@@ -89,10 +94,14 @@ class Preparer:
             self._downloads[each.model_name] = Download(done=done, total=total)
             self._publisher.changed()
 
-        if self._plan.folder(each):
-            return
-        self._publisher.journal(Transition("model", "note", f"fetching {each.model_path}"))
+        async def get(wanted: SingleNodeTopology) -> str:
+            self._publisher.journal(Transition("model", "note", f"fetching {wanted.model_path}"))
+            return await fetch(wanted, self._store, progress)
+
         try:
-            self._plan.fetched(each, await fetch(each, self._store, progress))
+            if not self._plan.folder(each):
+                self._plan.fetched(each, await get(each))
+            for draft in model.drafts(each):
+                await get(draft)
         finally:
             self._downloads.pop(each.model_name, None)

@@ -14,12 +14,14 @@ from pdserve.engine.client import Generation, WorkerClient, refuses_logprobs, re
 from pdserve.host import http
 from pdserve.router.client import RouterClient
 from pdserve.router.command import ROUTER
+from pdserve.supervisor import bandwidth
 from pdserve.supervisor.messages import Outcome, Path
 from pdserve.supervisor.plan import Plan
 from pdserve.supervisor.pulse import Pulse
-from pdserve.supervisor.tasks import first_of
+from pdserve.supervisor.tasks import all_of, first_of
 from pdserve.supervisor.transports import Transports
 from pdserve.supervisor.waiting import Wait
+from pdserve.supervisor.warmup import Warmup
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
 _PHRASE = 12
@@ -67,19 +69,30 @@ class Prober:
         self._unscored: set[str] = set()  # pools whose engines return no log-probabilities
         self._warned_of_tcp = False
         self._rng = random.Random()
+        self._warmup = Warmup(plan, session, warn)
         self._passed: dict[str, tuple[float, float]] = {}
 
-    async def probe(self, path: Path, behind: Collection[str], first: bool) -> tuple[Outcome, str]:
-        """`behind` are the workers whose backlog could hold this probe up."""
+    async def probe(
+        self, path: Path, behind: Collection[str], first: bool, *, cold: bool = False
+    ) -> tuple[Outcome, str]:
+        """`behind` are the workers whose backlog could hold this probe up. A path is `cold` until
+        it has passed once.
+        """
         topology = self._plan.topology
         patience = topology.timeouts.proof if first else topology.health.hang
         began = time.monotonic()
         wait = Wait(patience, began)
+
+        def on_token() -> None:
+            wait.hear(time.monotonic())
+
+        async def send() -> None:
+            await self._send(path, behind, on_token)
+            if cold and path != (ROUTER,):
+                await self._warmup.exercise(path, on_token)
+
         try:
-            await first_of(
-                self._send(path, behind, lambda: wait.hear(time.monotonic())),
-                self._run_out(wait, path, behind),
-            )
+            await first_of(send(), self._run_out(wait, path, behind))
         except _StuckError as error:
             return Outcome.STUCK, str(error)
         except _WrongAnswerError as error:
@@ -95,6 +108,14 @@ class Prober:
             return Outcome.BUSY if timed_out or sheds_load(error) else Outcome.FAILED, said
         self._passed |= dict.fromkeys(path, (began, time.monotonic()))
         return Outcome.PASSED, ""
+
+    async def time_transfer(self, path: Path) -> bandwidth.Transfer | None:
+        verdict = self._transports.verdict(path)
+        transport = verdict.transport if verdict else "unknown"
+        transfer = await self._warmup.time_transfer(path, transport)
+        if warning := bandwidth.shortfall(transfer, transport):
+            self._warn(f"{' -> '.join(path)}: {warning}")
+        return transfer
 
     async def _run_out(self, wait: Wait, path: Path, behind: Collection[str]) -> None:
         tick, routed = min(0.5, wait.patience / 10), path == (ROUTER,)
@@ -161,13 +182,7 @@ class Prober:
                 prompt, TOKENS, on_token, scored=scored, rendezvous=meeting
             )
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(half(prefill))
-                decoding = group.create_task(half(decode))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        result = decoding.result()
+        _, result = await all_of(half(prefill), half(decode))
         _expect(len(result.tokens), TOKENS)
         if scored:
             reference = (await prefill.score(prompt + result.tokens))[-TOKENS:]

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from pdserve.engine import logs
 from pdserve.host import tree
+from pdserve.host.compilers import CompilerWatch
 from pdserve.host.files import LogReader
 from pdserve.supervisor.tasks import TroubleError
 from pdserve.topology.model import Timeouts
@@ -26,12 +27,17 @@ class Patience:
     idle: float = 0
 
     def spend(
-        self, seconds: float, news: bool, before: tree.Usage, after: tree.Usage
+        self,
+        seconds: float,
+        news: bool,
+        before: tree.Usage,
+        after: tree.Usage,
+        compiling: bool = False,
     ) -> str | None:
         """Why to give up now, if at all."""
         read = after.bytes_read - before.bytes_read > _READING * seconds
         grew = after.resident - before.resident > _MAPPING * seconds
-        computed = after.cpu_seconds - before.cpu_seconds > BUSY_CPU * seconds
+        computed = compiling or after.cpu_seconds - before.cpu_seconds > BUSY_CPU * seconds
         progress = news or read or grew
         self.without_progress = 0 if progress else self.without_progress + seconds
         self.idle = 0 if progress or computed else self.idle + seconds
@@ -44,9 +50,13 @@ class Patience:
 
 
 async def insist_on_progress(
-    pid: int, log: LogReader, timeouts: Timeouts, on_line: Callable[[str], object]
+    pid: int,
+    log: LogReader,
+    timeouts: Timeouts,
+    on_line: Callable[[str], object],
+    on_compiling: Callable[[bool], object] = bool,
 ) -> NoReturn:
-    patience = Patience(timeouts)
+    patience, compilers = Patience(timeouts), CompilerWatch(pid)
     ticks = max(1, round(min(5, timeouts.stall / 4) / _TICK))
     usage = tree.Usage()
     while True:
@@ -57,5 +67,8 @@ async def insist_on_progress(
                 news = True
                 on_line(line)
         before, usage = usage, tree.usage(pid)
-        if why := patience.spend(ticks * _TICK, news, before, usage):
+        on_compiling(compiling := compilers.look())
+        if why := patience.spend(
+            ticks * _TICK, news or compilers.advanced, before, usage, compiling
+        ):
             raise TroubleError(why)

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from pdserve.engine.client import Load, WorkerClient
 from pdserve.host import http, tree
+from pdserve.host.compilers import CompilerWatch
 from pdserve.supervisor.progress import BUSY_CPU
 from pdserve.supervisor.tasks import TroubleError
 
@@ -14,32 +15,40 @@ from pdserve.supervisor.tasks import TroubleError
 class Silence:
     """How long a process has shown no sign of life, and what that means."""
 
-    def __init__(self, pid: int, hang: float) -> None:
-        self.period = hang / 6  # between looks
-        self.timeout = hang / 3  # for one look
+    def __init__(self, pid: int, hang: Callable[[], float]) -> None:
         self.seconds = 0.0
         self._pid = pid
         self._hang = hang
         self._looked = time.monotonic()
         self._cpu = (0.0, 0.0)  # the silence so far and the CPU time used, at the last check
 
+    @property
+    def period(self) -> float:
+        """Between looks."""
+        return self._hang() / 6
+
+    @property
+    def timeout(self) -> float:
+        """For one look."""
+        return self._hang() / 3
+
     def broken(self) -> None:
         self.seconds, self._looked = 0, time.monotonic()
 
-    def goes_on(self, frozen: bool) -> bool:
+    def goes_on(self, frozen: bool, compiling: bool = False) -> bool:
         """True once it has lasted too long. Raises if it is not even computing."""
         now, first = time.monotonic(), not self.seconds
         # Capped, so that time in which the supervisor itself stood still is not counted.
         self.seconds += min(now - self._looked, self.period + self.timeout)
         self._looked = now
-        if first:
+        if first or compiling:  # one that waits for another's compiler uses no CPU itself
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)
-        if self.seconds < self._hang:
+        if self.seconds < self._hang():
             return False
         if frozen:
             raise TroubleError("hung: one of its processes has been stopped by a signal")
         since, used = self._cpu
-        if self.seconds - since >= self._hang / 2:
+        if self.seconds - since >= self._hang() / 2:
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)
             if self._cpu[1] - used < BUSY_CPU * (self.seconds - since):
                 raise TroubleError(f"hung: no sign of life for {self.seconds:.0f} s")
@@ -49,10 +58,11 @@ class Silence:
 class Pulse:
     """A worker's scheduler reports at every step, however long its queue. /health does not."""
 
-    def __init__(self, client: WorkerClient, pid: int, hang: float) -> None:
+    def __init__(self, client: WorkerClient, pid: int, hang: Callable[[], float]) -> None:
         self._client = client
         self._hang = hang
         self._silence = Silence(pid, hang)
+        self._compilers = CompilerWatch(pid)
         self._load: Load | None = None
         self._beat_at = time.monotonic()
         self._progress_at = float("-inf")
@@ -62,25 +72,33 @@ class Pulse:
         now, load = time.monotonic(), self._load
         backlog = load is not None and (load.queued > 0 or load.sending > 1)
         late = now - self._beat_at > 2 * self._silence.period
-        return late or (backlog and now - self._progress_at < self._hang)
+        return late or (backlog and now - self._progress_at < self._hang())
 
     def is_serving(self) -> bool:
         return bool(self._load and self._load.running)
 
     async def watch(
-        self, processes: Collection[tree.Identity], report: Callable[[bool], object]
+        self,
+        processes: Collection[tree.Identity],
+        report: Callable[[bool, bool], object],
+        on_compiling: Callable[[bool], object],
     ) -> NoReturn:
-        """`report` hears when it falls silent while computing, and when it is heard again."""
-        silent = False
+        """`report` hears when it falls silent while computing, and when it is heard again, and
+        whether a compiler has been at work for it in that silence.
+        """
+        said, compiled = (False, False), False
         while True:
             frozen = any(map(tree.is_stopped, processes))
             if not frozen and await self._beats():
                 self._silence.broken()
-                now_silent = False
+                silent = compiling = compiled = False
             else:
-                now_silent = self._silence.goes_on(frozen)
-            if now_silent != silent:
-                report(silent := now_silent)
+                compiling = self._compilers.look()
+                compiled |= compiling
+                silent = self._silence.goes_on(frozen, compiling)
+            on_compiling(compiling)
+            if (news := (silent, silent and compiled)) != said:
+                report(*(said := news))
             await asyncio.sleep(self._silence.period)
 
     async def _beats(self) -> bool:

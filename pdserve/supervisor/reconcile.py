@@ -1,8 +1,8 @@
 """Decides what to do next. Pure: the same state and time always give the same actions."""
 
 from pdserve.router.command import ROUTER
-from pdserve.supervisor import blame, lifecycle, routing
-from pdserve.supervisor.messages import Abort, Action, Declare, Route
+from pdserve.supervisor import blame, lifecycle, reclaim, routing
+from pdserve.supervisor.messages import Abort, Action, Declare, Route, Start
 from pdserve.supervisor.state import Desired, Observed
 from pdserve.supervisor.states import DeploymentState, State
 
@@ -16,7 +16,9 @@ def reconcile(desired: Desired, observed: Observed, now: float) -> list[Action]:
     if not observed.served and (abort := _failed_start(observed)):
         return [abort]
     steps = (lifecycle.advance(desired, observed, unit, now) for unit in observed.units.values())
-    if actions := lifecycle.in_turn(observed, [step for step in steps if step]):
+    due = [step for step in steps if step]
+    held = [s for s in due if isinstance(s, Start) and reclaim.held_back(observed, s.id, now)]
+    if actions := lifecycle.in_turn(observed, [step for step in due if step not in held]):
         return actions
     if verdict := blame.judge(observed, now):
         return [verdict]
@@ -24,6 +26,8 @@ def reconcile(desired: Desired, observed: Observed, now: float) -> list[Action]:
         return [Route(route)]
     if moves := [*routing.readiness(observed)]:
         return [*moves]
+    if actions := reclaim.steps(desired, observed, [observed.units[start.id] for start in held]):
+        return actions
     return [*routing.probes(observed, now)] or _declare(desired, observed)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from pdserve.engine.transport import Verdict
 from pdserve.findings import Finding
 from pdserve.router.command import ROUTER
+from pdserve.supervisor import bandwidth, reclaim
 from pdserve.supervisor.lifecycle import last_cause
 from pdserve.supervisor.messages import Path
 from pdserve.supervisor.plan import Plan
@@ -43,17 +44,22 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
     def pair(path: Path) -> PairStatus:
         proof, found = observed.proofs[path], extras.verdict(path)
         unknown = "simulated" if topology.engine == "simulated" else "unknown"
+        transport, timed = found.transport if found else unknown, proof.transfer
         return PairStatus(
             prefill=path[0],
             decode=path[1],
             ok=proof.ok,
-            transport=found.transport if found else unknown,
+            transport=transport,
             evidence=found.evidence if found else None,
             error=proof.error or None,
+            bandwidth_gb_s=float(f"{timed.gb_per_second:.3g}") if timed else None,
+            bandwidth_bytes=timed.size if timed else None,
+            warning=bandwidth.shortfall(timed, transport),
         )
 
     def common(unit: Unit) -> dict[str, Any]:
-        phase = extras.phases.get(unit.id) if unit.state is State.STARTING else None
+        up = unit.state in (State.STARTING, State.PROVING, State.READY)
+        phase = extras.phases.get(unit.id) if up else reclaim.wait_of(observed, unit)
         return {
             "id": unit.id,
             "state": unit.state,
@@ -92,6 +98,8 @@ def status(observed: Observed, plan: Plan, store: Store, extras: Extras) -> Stat
                 gpu_ids=list(plan.workers[unit.id].spec.gpu_ids),
                 bootstrap_port=plan.workers[unit.id].bootstrap_port,
                 in_router=unit.routed,
+                kv_tokens=unit.kv_tokens or None,
+                warning=reclaim.small_pool(unit),
             )
             for unit in sorted(observed.workers, key=order)
         ],

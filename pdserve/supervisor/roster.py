@@ -44,8 +44,8 @@ class Roster:
         self, router: Child, client: RouterClient, report: Callable[[frozenset[str]], object]
     ) -> NoReturn:
         """`report` hears which workers the router lists, whenever that changes."""
-        topology = self._plan.topology
-        membership, silence = Membership(client), Silence(router.pid, topology.health.hang)
+        membership = Membership(client)
+        silence = Silence(router.pid, lambda: self._plan.topology.health.hang)
         listed: frozenset[str] = frozenset()
         agreed_at = time.monotonic()
         while True:
@@ -57,7 +57,7 @@ class Roster:
                     urls, agreed = await membership.step(self._members)
             except http.FAILURES:
                 silence.goes_on(frozen=any(map(tree.is_stopped, router.known)))
-                if silence.seconds > topology.timeouts.stall:
+                if silence.seconds > self._plan.topology.timeouts.stall:
                     raise TroubleError("hung: it computes, but does not answer") from None
                 agreed_at = time.monotonic()
                 await asyncio.sleep(0.1)

@@ -74,6 +74,8 @@ def readiness(observed: Observed) -> Iterator[Move]:
 
 
 def _why_out(observed: Observed, unit: Unit) -> str:
+    if unit.compiling:
+        return "out of the router: compiling kernels"
     if unit.silent_since is not None:
         return "out of the router: it computes, but takes no steps"
     if not observed.router.usable:

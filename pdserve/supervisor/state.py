@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from pdserve.router.command import ROUTER
+from pdserve.supervisor.bandwidth import Transfer
+from pdserve.supervisor.gpu_memory import Books
 from pdserve.supervisor.messages import Abort, Gone, Path
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.topology.model import Health, Role, Timeouts
@@ -52,6 +54,9 @@ class Unit:
     trial: bool = False  # until then, any fault fails the change that asked for it
     leaving: str = ""  # why it is retired, if it is
     heir_of: str | None = None
+    inherits: bool = False  # its next start takes over a running process
+    gpus: frozenset[int] = frozenset()  # its cards, if they have memory to watch
+    most_kv_tokens: int = 0  # in any life
     state: State = State.PENDING
     cause: str = ""
     since: float = 0
@@ -70,6 +75,8 @@ class Unit:
     healthy: bool = False
     killed: bool = False
     silent_since: float | None = None
+    compiling: bool = False  # that is why it is silent
+    kv_tokens: int = 0
     longest_ready: float = 0
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
@@ -97,6 +104,7 @@ class Proof:
     error: str = ""
     passed_at: float | None = None  # when the last probe that passed began
     failed_at: float = 0  # the first failure in a row
+    transfer: Transfer | None = None
 
     @property
     def broken(self) -> bool:
@@ -127,6 +135,7 @@ class Observed:
     aborted: Abort | None = None
     finished: bool = False
     route: frozenset[str] = frozenset()  # what the router has been asked to list
+    memory: Books = field(default_factory=Books)
     journal: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:

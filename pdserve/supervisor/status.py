@@ -28,6 +28,8 @@ class WorkerStatus(ProcessStatus):
     gpu_ids: list[int]
     bootstrap_port: int | None
     in_router: bool = False  # as the router itself last listed it
+    kv_tokens: int | None = None  # what its KV pool holds
+    warning: str | None = None
 
 
 class PairStatus(_Report):
@@ -37,6 +39,9 @@ class PairStatus(_Report):
     transport: str
     evidence: str | None = None  # for the transport
     error: str | None
+    bandwidth_gb_s: float | None = None  # of one prefill rank
+    bandwidth_bytes: int | None = None  # the size of the transfer that was timed
+    warning: str | None = None
 
 
 class ModelStatus(_Report):

@@ -1,4 +1,4 @@
-"""Two small asyncio shapes that the supervisor's tasks share."""
+"""Small asyncio shapes that the supervisor's tasks share."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -25,6 +25,16 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def all_of(*work: Coroutine[Any, Any, T]) -> list[T]:
+    """The first error cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 class Background:

@@ -17,9 +17,12 @@ class Supervision(RuleBasedStateMachine):
         shape=st.sampled_from([(1, 1, 0), (2, 2, 0), (1, 2, 1), (3, 1, 0), (0, 0, 2)]),
         ready=st.sampled_from([True, True, True, False]),
         max_restarts=st.sampled_from([1, 100]),
+        sharers=st.sampled_from([0, 1, 1, 2]),
+        lag=st.sampled_from([0, 2]),
     )
-    def start(self, shape, ready, max_restarts):
-        self.world = World(*shape, health=Health(max_restarts=max_restarts))
+    def start(self, shape, ready, max_restarts, sharers, lag):
+        self.world = World(*shape, sharers=sharers, health=Health(max_restarts=max_restarts))
+        self.world.lag, self.sharers = lag, sharers
         self.world.run(2 if ready else 0)
 
     def pick(self, number):
@@ -76,6 +79,16 @@ class Supervision(RuleBasedStateMachine):
             assert all(unit.usable for unit in routed)
             roles = {unit.role for unit in routed}
             assert ("prefill" in roles) == ("decode" in roles)
+
+    @rule(gpu=st.integers(0, 3), gib=st.sampled_from([0, 30]))
+    def a_stranger_comes_or_goes(self, gpu, gib):
+        self.world.strangers[gpu] = gib << 30
+
+    @invariant()
+    def no_worker_starts_beside_a_pool_that_was_left_behind(self):
+        # A stranger who leaves, or a neighbour that dies as it starts, can hide a pool.
+        if not self.world.strangers and self.sharers == 1:
+            assert not self.world.cramped
 
     @invariant()
     def ready_means_proved(self):

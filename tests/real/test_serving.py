@@ -20,6 +20,7 @@ from support import (
 )
 
 from pdserve.host import tree
+from pdserve.supervisor.store import Store
 
 FLOAT32 = REAL | {"args": ["--dtype", "float32"]}
 
@@ -52,6 +53,18 @@ def deployment(request, tmp_path_factory, undivided):
 
 def test_the_first_request_gets_the_greedy_tokens_of_a_direct_worker(deployment, undivided):
     assert greedy(deployment) == undivided
+
+
+def test_the_proof_has_chatted_and_timed_a_transfer_without_a_warning(deployment):
+    status = deployment.status()
+    [pair] = status.pairs
+    assert pair.bandwidth_gb_s > 0
+    assert pair.bandwidth_bytes == 16 * 30 * 2 * 3 * 64 * 4  # tokens, layers, K and V, heads
+    assert not pair.warning
+    assert "refuses" not in causes(deployment, "deployment")
+    for each in status.workers:
+        assert each.kv_tokens == 8192
+        assert "POST /v1/chat/completions" in Store(deployment.name).log(each.id).read_text()
 
 
 def test_the_transport_is_named_with_its_evidence(deployment):

@@ -1,0 +1,37 @@
+"""Reads how much of each card is in use, for `reclaim`."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from pdserve.errors import UsageError
+from pdserve.host import tree
+from pdserve.supervisor.messages import Measured
+from pdserve.supervisor.site import Site
+
+_PATIENCE = 15.0
+
+
+async def measure(site: Site, delay: float, post: Callable[[Measured], None]) -> None:
+    """A driver that does not answer gives an empty reading, which holds up no start."""
+    await asyncio.sleep(delay)
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            used = await asyncio.to_thread(_read, site)
+    except (TimeoutError, UsageError):
+        used = {}
+    post(Measured(used, began))
+
+
+def _read(site: Site) -> dict[int, int]:
+    """In a container the driver gives the host's pids. Those have no name, and may be ours."""
+    ours = {process.pid for process in tree.members(os.getpid())}
+    ids = {gpu.uuid: gpu.id for gpu in site.inventory.gpus if gpu.uuid}
+    return {
+        ids[gpu.uuid]: gpu.used_bytes
+        - sum(h.memory_bytes or 0 for h in gpu.holders if h.name and h.pid not in ours)
+        for gpu in site.survey().gpus
+        if gpu.uuid in ids
+    }

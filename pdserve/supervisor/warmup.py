@@ -1,0 +1,122 @@
+"""What a path's first proof adds: the requests that make a worker compile, and a timed transfer."""
+
+import asyncio
+import contextlib
+import random
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import aiohttp
+
+from pdserve.engine import model
+from pdserve.engine.client import WorkerClient, rendezvous
+from pdserve.engine.templates import has_chat_template
+from pdserve.host import http
+from pdserve.supervisor import bandwidth
+from pdserve.supervisor.bandwidth import Transfer
+from pdserve.supervisor.messages import Path
+from pdserve.supervisor.plan import Plan
+from pdserve.supervisor.tasks import all_of
+
+# Any temperature reaches SGLang's softmax kernel. Top-k or top-p reach FlashInfer's sampling
+# module, and min-p takes another branch, through the kernels that renormalise.
+_SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
+_MIN_P = _SAMPLED | {"min_p": 0.05}
+_TOKENS = 2  # the prefill samples the first, and the decode the second
+_SHORT, _LONG = 16, 4096
+_TIMINGS = 4
+
+Send = Callable[[WorkerClient, dict[str, Any]], Awaitable[object]]
+
+
+class Warmup:
+    def __init__(
+        self, plan: Plan, session: aiohttp.ClientSession, warn: Callable[[str], object]
+    ) -> None:
+        self._plan, self._session, self._warn = plan, session, warn
+        self._rng = random.Random()
+        self._said: set[str] = set()
+        self._timing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by prefill
+
+    async def exercise(self, path: Path, on_token: Callable[[], object]) -> None:
+        """Raises as a probe does. A request that the engine rules out is no fault of the path."""
+        worker = self._plan.workers[path[0]]
+        launch, name = worker.launch, worker.recipe.model
+
+        async def chat(client: WorkerClient, meeting: dict[str, Any]) -> None:
+            await client.chat(name, _TOKENS, _SAMPLED | meeting)
+            on_token()
+
+        async def attempt(what: str, send: Send) -> bool:
+            try:
+                await self._send(path, send)
+            except http.RefusedError as error:
+                if error.status != 400:
+                    raise
+                if (text := f"{name} refuses {what}: {error}") not in self._said:
+                    self._said.add(text)
+                    self._warn(text)
+                return False
+            return True
+
+        args = launch.model.args_for(worker.spec.role)
+        chats = launch.model.engine == "simulated" or has_chat_template(launch.folder or "", args)
+        if not (chats and await attempt("a sampled chat", chat)):
+            await attempt("top-k and top-p", self._generation(path, _SHORT, on_token, _SAMPLED))
+        if self._plan.site.has_cards:
+            await attempt("min-p", self._generation(path, _SHORT, on_token, _MIN_P))
+            await attempt("a long prompt", self._generation(path, await self._long(path), on_token))
+
+    async def time_transfer(self, path: Path, transport: str) -> Transfer | None:
+        """Once the pair has met, so that no handshake is timed. A slow timing is tried again, and
+        the best counts. None if other traffic always got in between. It never raises.
+        """
+        plan, best = self._plan, None
+        on_cards = plan.site.has_cards
+        if not on_cards and plan.topology.engine == "simulated":
+            return None
+        prefill = self._client(path[0])
+        with contextlib.suppress(*http.FAILURES):
+            async with asyncio.timeout(plan.topology.health.hang), self._timing[path[0]]:
+                length = await self._long(path) if on_cards else _SHORT
+                for _ in range(_TIMINGS if on_cards else 2):
+                    before = await prefill.metrics()
+                    await self._send(path, self._generation(path, length, lambda: None))
+                    timed = bandwidth.between(before, await prefill.metrics())
+                    if timed and (not best or timed.seconds < best.seconds):
+                        best = timed
+                    if best and not bandwidth.shortfall(best, transport):
+                        break
+        return best
+
+    async def _long(self, path: Path) -> int:
+        return min([_LONG, *[await self._client(id_).longest_prompt() for id_ in path]])
+
+    def _generation(
+        self,
+        path: Path,
+        length: int,
+        on_token: Callable[[], object],
+        sampling: dict[str, Any] | None = None,
+    ) -> Send:
+        """Random, so that no prefix cache has it. Low ids are often special tokens."""
+        folder = self._plan.workers[path[0]].launch.folder
+        top = min(model.vocabulary_size(folder or "") or 3000, 3000)
+        prompt = self._rng.choices(range(top // 3, top), k=length)
+        return lambda client, meeting: client.generate(
+            prompt, _TOKENS, on_token, rendezvous=meeting, sampling=sampling
+        )
+
+    async def _send(self, path: Path, send: Send) -> None:
+        first, meeting = self._plan.workers[path[0]], {}
+        if port := first.bootstrap_port:
+            meeting = rendezvous(first.spec.host, port, self._rng.getrandbits(62) + 1)
+
+        async def part(id_: str) -> None:
+            await send(self._client(id_), meeting)
+
+        await all_of(*map(part, path))
+
+    def _client(self, id_: str) -> WorkerClient:
+        return WorkerClient(self._session, self._plan.url(id_))
