@@ -7,6 +7,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support import write_topology
@@ -15,6 +16,7 @@ import pdserve
 from pdserve.child.fetch import second_copy
 from pdserve.engine import model
 from pdserve.supervisor.fetching import fetch
+from pdserve.supervisor.preparing import Preparer
 from pdserve.supervisor.store import Store
 from pdserve.supervisor.tasks import TroubleError
 
@@ -143,3 +145,14 @@ def test_a_draft_model_on_the_hub_is_one_more_to_fetch(tmp_path, args, expected)
     path = write_topology(tmp_path, engine="sglang", revision="v1", args=args)
     drafts = model.drafts(pdserve.load_topology(path))
     assert [(each.model_path, each.revision) for each in drafts] == expected
+
+
+def test_a_draft_is_fetched_though_its_model_is_a_local_folder(hub, tmp_path):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "*"}
+    env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf/hub")}
+    keys = {"model": str(tmp_path), "args": "--speculative-draft-model org/tiny", "env": env}
+    topology = pdserve.load_topology(write_topology(tmp_path, engine="sglang", **keys))
+    with (store := Store("fetch")).own():
+        preparer = Preparer(Mock(folder=model.local_folder), store, Mock(), Mock(), Mock())
+        asyncio.run(preparer._fetch(topology))
+    assert list(tmp_path.glob("hf/hub/models--org--tiny/snapshots/*/model.safetensors"))
