@@ -123,6 +123,8 @@ def _case(
         "router": {"port": 0},
         "health": {"max_restarts": 2},
     }
+    if order.device == "cpu":  # where one honest prefill step can outlast the usual patience
+        keys["health"] |= {"hang": 60}
     keys |= {role: {"count": count} for role, count in counts.items()}
     if _needs_cards(order) and host.gpus:
         idle = sum(not gpu.busy for gpu in host.gpus)

@@ -23,7 +23,7 @@ _SAMPLINGS = ({"top_k": 20, "top_p": 0.95}, {"top_p": 0.9, "min_p": 0.05, "frequ
 def sampled(deployment: Deployment, tokens: int) -> str:
     """Each request takes about `tokens` in all. No process may leave the router meanwhile."""
     before, began = checks.await_ready(deployment), datetime.now(UTC)
-    out = max(1, min(tokens // 12, 512))
+    out = max(1, min(tokens // 12, 32 if before.device == "cpu" else 512))
     words = max(1, tokens - out - _TEMPLATE_TOKENS)
     try:
         return asyncio.run(_converse(before.router_url, before.model, words, out))

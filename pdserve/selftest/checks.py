@@ -1,6 +1,5 @@
 """What is done to a running deployment. Each returns what it found, or raises `PdserveError`."""
 
-import asyncio
 import os
 import resource
 import signal
@@ -9,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 from pdserve.deployment import Deployment
 from pdserve.errors import PdserveError
-from pdserve.host import http
 from pdserve.supervisor.states import DeploymentState, State
 from pdserve.supervisor.status import Status
 
@@ -59,19 +57,23 @@ def open_files(deployment: Deployment) -> str:
     return f"each process may open {room}"
 
 
-def kv_pools(deployment: Deployment) -> dict[str, int]:
-    """In tokens, as each worker itself says."""
+def bandwidth(deployment: Deployment) -> str:
+    status = await_ready(deployment)
+    pairs = {f"{pair.prefill} to {pair.decode}": pair for pair in status.pairs}
+    if slow := [f"{name}: {pair.warning}" for name, pair in pairs.items() if pair.warning]:
+        raise PdserveError("; ".join(slow))
+    if unmeasured := [name for name, pair in pairs.items() if pair.bandwidth_gb_s is None]:
+        # With nothing else going on, a GPU's timing is missing only if the transfer was too slow.
+        kind = PdserveError if (status.engine, status.device) == ("sglang", "cuda") else SkipError
+        raise kind(f"no transfer was timed for {', '.join(unmeasured)}")
+    return "; ".join(
+        f"{name}: {pair.bandwidth_gb_s:.3g} GB/s over {(pair.bandwidth_bytes or 0) / 1e6:.3g} MB"
+        for name, pair in pairs.items()
+    )
 
-    async def ask(status: Status) -> dict[str, int]:
-        found = {}
-        async with http.local_session() as session, asyncio.timeout(60):
-            for worker in status.workers:
-                async with session.get(f"{worker.url}/server_info") as reply:
-                    await http.check(reply)
-                    found[worker.id] = int((await reply.json())["max_total_num_tokens"])
-        return found
 
-    return asyncio.run(ask(await_ready(deployment)))
+def kv_pools(status: Status) -> dict[str, int]:
+    return {worker.id: worker.kv_tokens for worker in status.workers if worker.kv_tokens}
 
 
 def full_pools(deployment: Deployment, before: Mapping[str, int]) -> str:
@@ -79,8 +81,8 @@ def full_pools(deployment: Deployment, before: Mapping[str, int]) -> str:
     from what is left.
     """
     if not before:
-        raise SkipError("the workers did not give their sizes before the kills")
-    now = kv_pools(deployment)
+        raise SkipError("the workers do not give their sizes")
+    now = dict.fromkeys(before, 0) | kv_pools(await_ready(deployment))
     found = ", ".join(f"{id_} has {now[id_]:,} of {was:,} tokens" for id_, was in before.items())
     if deployment.topology.share_gpus:
         raise SkipError(f"on a shared GPU a pool depends on the order of starts: {found}")

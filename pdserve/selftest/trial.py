@@ -85,19 +85,15 @@ class Trial:
             ask(2)
             return found
 
-        def kill_prefill() -> str:
-            with contextlib.suppress(*http.FAILURES):
-                pools.update(checks.kv_pools(deployment))
-            return then_ask(checks.heal, "prefill")
-
-        pools: dict[str, int] = {}
+        pools = checks.kv_pools(self._report.statuses[case.name])
         steps: dict[str, Callable[[], str]] = {
             "sampled chat": lambda: chat.sampled(deployment, self._long),  # while all is cold
             "transport": lambda: checks.transport(deployment),
+            "KV bandwidth": lambda: checks.bandwidth(deployment),
             "open files": lambda: checks.open_files(deployment),
             "requests": lambda: ask(4),
             "long prompt": lambda: ask(1, self._long),
-            "killed prefill": kill_prefill,
+            "killed prefill": lambda: then_ask(checks.heal, "prefill"),
             "killed decode": lambda: then_ask(checks.heal, "decode"),
             "KV pools": lambda: checks.full_pools(deployment, pools),
             "role switch": lambda: then_ask(checks.switch_role),

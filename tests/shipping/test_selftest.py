@@ -5,9 +5,10 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support import ROOT, http, serve, wait_for, worker
+from support import ROOT, serve, worker
 
 from pdserve import PdserveError
+from pdserve import deployment as library
 from pdserve.engine import devices, install, toolkit
 from pdserve.host import host_file
 from pdserve.host.extras import install_command
@@ -15,6 +16,7 @@ from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
 from pdserve.selftest import cases, chat, checks, host_checks, leftovers
 from pdserve.selftest.report import Report, Result
 from pdserve.selftest.trial import Trial
+from pdserve.service.runner import Start
 from pdserve.supervisor.plan import Plan
 from pdserve.topology.document import from_document, to_document
 
@@ -115,30 +117,40 @@ def test_a_worker_that_would_compile_for_another_kind_of_card_is_a_failure(monke
 
 
 @pytest.mark.slow
-def test_few_files_a_smaller_pool_and_an_ejection_during_a_chat_are_failures(tmp_path):
-    with serve(tmp_path, health={"hang": 2, "interval": 0.2}) as deployment:
-        router = worker(deployment, "router").pid
-        resource.prlimit(router, resource.RLIMIT_NOFILE, (1024, 1024))
+def test_a_slow_pair_is_a_failure(tmp_path, monkeypatch):
+    """Simulated transfers are timed only on a host that has cards."""
+    file = ROOT / "tests/hosts/nvswitch.json"
+    monkeypatch.setattr(library, "Start", lambda *given: Start(*given, host_file=file))
+    with (
+        serve(tmp_path, args="--sim-transfer-ms 2 --chunked-prefill-size 256") as deployment,
+        pytest.raises(PdserveError, match=r"prefill-0 to decode-0: its KV cache moves at"),
+    ):
+        checks.bandwidth(deployment)
+
+
+@pytest.mark.slow
+def test_few_files_a_restart_in_a_chat_and_a_smaller_pool_are_failures(tmp_path):
+    """No driver tells the supervisor that the dead decode's pool is still mapped."""
+    args = ["--sim-gpu-memory", str(tmp_path), "--mem-fraction-static", "0.5"]
+    with serve(tmp_path, args=args) as deployment:
+        resource.prlimit(worker(deployment, "router").pid, resource.RLIMIT_NOFILE, (1024, 1024))
         with pytest.raises(PdserveError, match="router may open only 1,024 files"):
             checks.open_files(deployment)
 
-        pools = checks.kv_pools(deployment)
-        with pytest.raises(PdserveError, match=r"shrunk.*decode-0 has 262,144 of 524,288"):
-            checks.full_pools(deployment, pools | {"decode-0": 2 * pools["decode-0"]})
+        pools, converse = checks.kv_pools(deployment.status()), chat._converse
+        assert "decode-0 has" in checks.full_pools(deployment, pools)
 
-        converse = chat._converse
-
-        async def stall_then_converse(*args):
-            decode = worker(deployment, "decode-0")
-            http.post(f"{decode.url}/simulate/fault", json={"fault": "stall"})
-            wait_for(lambda: worker(deployment, "decode-0").restarts)
-            checks.await_ready(deployment)
+        async def restart_then_converse(*args):
+            checks.heal(deployment, "decode")
             return await converse(*args)  # it is answered, and must fail all the same
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(chat, "_converse", stall_then_converse)
+            patch.setattr(chat, "_converse", restart_then_converse)
             with pytest.raises(PdserveError, match="decode-0 went to"):
-                chat.sampled(deployment, 200)
+                chat.sampled(deployment, 100)
+
+        with pytest.raises(PdserveError, match="a pool has shrunk"):
+            checks.full_pools(deployment, pools)
 
 
 def test_a_process_that_outlives_its_deployment_is_named():
@@ -199,7 +211,7 @@ def test_a_sound_backend_passes_and_what_was_not_checked_is_skipped(cli):
     assert outcomes(document, "unequal-tp")["text"] == "passed"
     assert outcomes(document, "mooncake") == {
         **dict.fromkeys([*passed, "processes ended", "text"], "passed"),
-        **dict.fromkeys(["transport", "GPU memory freed"], "skipped"),
+        **dict.fromkeys(["transport", "KV bandwidth", "GPU memory freed"], "skipped"),
     }
 
 
