@@ -42,8 +42,9 @@ class Patrol:
         behind = observed.route if path == (ROUTER,) else path
         first = observed.proofs[path].ok is None
         cold = observed.proofs[path].passed_at is None
-        # Other traffic may have spoilt the first timing. It is made up for now and then.
+        # Other traffic may have spoilt the first timing. It is made up for in a quiet moment.
         retime = not observed.proofs[path].transfer and self._rounds % _RETIME_EVERY == 0
+        retime = retime and self._prober.is_idle(path)
         outcome, error = await self._prober.probe(path, behind, first, cold=cold)
         transfer = None
         if outcome is Outcome.PASSED and len(path) == 2 and (cold or retime):

@@ -109,6 +109,9 @@ class Prober:
         self._passed |= dict.fromkeys(path, (began, time.monotonic()))
         return Outcome.PASSED, ""
 
+    def is_idle(self, path: Path) -> bool:
+        return not any(pulse.is_serving() for id_ in path if (pulse := self._pulses.get(id_)))
+
     async def time_transfer(self, path: Path) -> bandwidth.Transfer | None:
         verdict = self._transports.verdict(path)
         transport = verdict.transport if verdict else "unknown"

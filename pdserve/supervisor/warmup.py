@@ -26,6 +26,7 @@ _MIN_P = _SAMPLED | {"min_p": 0.05}
 _TOKENS = 2  # the prefill samples the first, and the decode the second
 _SHORT, _LONG = 16, 4096
 _TIMINGS = 4
+_BEYOND_DOUBT = 3.0  # seconds. So slow a transfer is no hiccup, and too dear to repeat.
 
 Send = Callable[[WorkerClient, dict[str, Any]], Awaitable[object]]
 
@@ -78,7 +79,7 @@ class Warmup:
             return None
         prefill = self._client(path[0])
         with contextlib.suppress(*http.FAILURES):
-            async with asyncio.timeout(plan.topology.health.hang), self._timing[path[0]]:
+            async with asyncio.timeout(plan.topology.timeouts.proof), self._timing[path[0]]:
                 length = await self._long(path) if on_cards else _SHORT
                 for _ in range(_TIMINGS if on_cards else 2):
                     before = await prefill.metrics()
@@ -86,7 +87,9 @@ class Warmup:
                     timed = bandwidth.between(before, await prefill.metrics())
                     if timed and (not best or timed.seconds < best.seconds):
                         best = timed
-                    if best and not bandwidth.shortfall(best, transport):
+                    if best and (
+                        best.seconds > _BEYOND_DOUBT or not bandwidth.shortfall(best, transport)
+                    ):
                         break
         return best
 
