@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import Counter
 
 from pdserve.control import changes, routing
 from pdserve.control import messages as m
@@ -16,20 +17,25 @@ from pdserve.topology.document import from_document
 from pdserve.topology.model import Role
 
 BROKEN = "--broken"  # a worker or a router with this argument crashes
+GIB = 1 << 30
+WEIGHTS, POOL = 8 * GIB, 24 * GIB
 
 
 class World:
-    def __init__(self, prefill=1, decode=1, direct=0, **keys):
+    def __init__(self, prefill=1, decode=1, direct=0, *, sharers=0, **keys):
+        """With `sharers`, that many workers are on each card, and prefills map decodes' pools."""
         counts = zip(Role, (prefill, decode, direct), strict=True)
         self.keys = {"model": "m", **{str(r): {"count": n} for r, n in counts if n}, **keys}
         self.now = 0.0
         topology = from_document(self.keys)
-        supply = GpuSupply(topology.total_gpu_budget)
+        supply = GpuSupply(topology.total_gpu_budget, sharers=sharers) if sharers else GpuSupply()
         self.state = ControlState.initial(DeploymentSpec(topology), supply)
         self.desired, self.observed = self.state.desired, self.state.observed
-        for spec in topology.workers:
+        for number, spec in enumerate(topology.workers):
             template = templates.template(topology, spec.role, spec.tp_size)
-            self.tell(m.Allocated(spec.worker_id, template, spec.gpu_ids, can_switch=True))
+            self.tell(
+                m.Allocated(spec.worker_id, template, (number // (sharers or 1),), can_switch=True)
+            )
         self.pending = [m.Fetched(*self._fetched(*self.observed.units))]  # events on their way
         self.actions = []
         self.answers = {}  # by request: None while it is open, then "done" or the error
@@ -37,6 +43,32 @@ class World:
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}
         self.crashing = set()
+        self.pids = itertools.count(1)
+        self.running = {}  # id -> pid
+        self.pools = {}  # pid -> its cards, and the pids that keep its pool
+        self.ended_at = {}  # by pid
+        self.lag = 0  # until the driver frees what nobody keeps
+        self.strangers = {}  # GPU -> bytes, of processes that we cannot see
+        self.reading_at = None
+        self.cramped = []  # those that were started beside a pool that had been left behind
+
+    def _left_behind(self, gpu):
+        return sum(
+            POOL
+            for pid, (gpus, keepers) in self.pools.items()
+            if gpu in gpus
+            and pid in self.ended_at
+            and any(self.now < self.ended_at.get(each, self.now + 1) + self.lag for each in keepers)
+        )
+
+    def _read_cards(self):
+        used = {}
+        for gpu in range(8):
+            alive = sum(gpu in self.pools[pid][0] for pid in self.running.values())
+            used[gpu] = alive * (WEIGHTS + POOL) + self._left_behind(gpu)
+            used[gpu] += self.strangers.get(gpu, 0)
+        self.reading_at = None
+        self.pending.append(m.Measured(used, self.now))
 
     @staticmethod
     def _fetched(*ids):
@@ -79,6 +111,7 @@ class World:
         ]
         if not any(isinstance(event, m.Gone) for event in of_it):
             self.pending += [*first, m.Gone(id_, life)]
+            self.ended_at[self.running.pop(id_)] = self.now
 
     def patrol(self, number=0):
         ready = [unit for unit in self.observed.workers if unit.state == "ready"]
@@ -105,6 +138,8 @@ class World:
         self.decide()
 
     def decide(self, check_purity=False):
+        if self.reading_at is not None and self.now >= self.reading_at:
+            self._read_cards()
         for _ in range(200):
             before = self._copy() if check_purity else self.state
             actions = reconcile(self.state, self.now)
@@ -129,8 +164,8 @@ class World:
             case m.Start(id_):
                 assert not self.unit(id_).alive, "two processes would hold one GPU"
                 assert not self.unit(id_).routed, "it would get traffic before its proof"
-                held = {gpu for unit in observed.workers if unit.alive for gpu in unit.gpu_ids}
-                assert held.isdisjoint(self.unit(id_).gpu_ids), "its GPU is another's still"
+                held = Counter(gpu for u in observed.workers if u.alive for gpu in u.gpu_ids)
+                assert all(held[gpu] < observed.gpus.sharers for gpu in self.unit(id_).gpu_ids)
             case m.Route(workers):
                 for path, proof in observed.proofs.items():
                     assert proof.ok or not set(path) <= workers or set(path) <= observed.route
@@ -146,7 +181,11 @@ class World:
             case m.Start(id_):
                 life = self.unit(id_).life
                 self.broken = {ids: cure for ids, cure in self.broken.items() if cure != id_}
-                self.pending.append(m.Spawned(id_, life, 1))
+                if any(map(self._left_behind, self.unit(id_).gpus)):
+                    self.cramped.append(id_)
+                pid = self.running[id_] = next(self.pids)
+                self.pools[pid] = self.unit(id_).gpus, {pid}
+                self.pending.append(m.Spawned(id_, life, pid))
                 if id_ in self.crashing or (id_ == "router" and BROKEN in self.desired.router.args):
                     self.crash(id_)
                     return
@@ -155,7 +194,13 @@ class World:
                     self.pending.append(m.Listed(id_, life, self.observed.route))
             case m.Kill(id_) | m.Terminate(id_) if self.unit(id_).alive:
                 self._end(id_)
+            case m.Measure(0):
+                self._read_cards()
+            case m.Measure(delay):
+                self.reading_at = self.now + delay
             case m.Probe(path):
+                if set(path) <= self.running.keys():
+                    self.pools[self.running[path[-1]]][1].add(self.running[path[0]])
                 self.pending.append(self._probe(path))
             case m.Route(workers) if router.alive:
                 self.pending.append(m.Listed("router", router.life, workers))

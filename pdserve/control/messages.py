@@ -7,6 +7,7 @@ from typing import Self
 from pdserve.control.balance import Sample
 from pdserve.control.requests import Rejection, Request
 from pdserve.status.gpus import GpuSupply
+from pdserve.status.load import Transfer
 from pdserve.status.states import DeploymentState, State
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.model import Role, Topology
@@ -54,6 +55,7 @@ class Spawned(OfLife):
 @dataclass(frozen=True)
 class Healthy(OfLife):
     kv_layout: dict[str, str] = field(default_factory=dict)
+    kv_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Silent(OfLife):
     """It computes, but its scheduler has stopped turning: a long compile, or a hang."""
 
     silent: bool
+    compiling: bool = False  # a compiler has been seen at work for it in this silence
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,18 @@ class Probed:
     started: float
     outcome: Outcome
     error: str = ""
+    transfer: Transfer | None = None
 
 
-ProcessEvent = Fetched | OfLife | Probed
+@dataclass(frozen=True)
+class Measured:
+    """Bytes in use by GPU, less those of processes that are plainly not ours."""
+
+    used: dict[int, int]
+    started: float
+
+
+ProcessEvent = Fetched | OfLife | Probed | Measured
 
 
 @dataclass(frozen=True)
@@ -220,9 +232,42 @@ class Widen:
     """The router is now one that routes by name."""
 
 
+@dataclass(frozen=True)
+class Measure:
+    """Read the cards' memory."""
+
+    delay: float = 0
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Mappings keep the memory of a process that has ended."""
+
+    pid: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Recycle:
+    """Drain and restart a sound worker, to release what it has mapped."""
+
+    id: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class WriteOff:
+    """Nothing more will come back from a process that has ended."""
+
+    pid: int
+    cause: str = ""
+    lost: bool = False
+
+
 ProcessAction = (
     Start | Move | Terminate | Kill | Blame | Probe | Route | Abort | Declare | Retire | Widen
-)
+    | Measure | Hold | Recycle | WriteOff
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Decides what to do next. Pure: the same state and time always give the same actions."""
 
-from pdserve.control import blame, changes, rebalancing, restarts, routing
-from pdserve.control.messages import Abort, Action, Declare, Route
+from pdserve.control import blame, changes, rebalancing, reclaim, restarts, routing
+from pdserve.control.messages import Abort, Action, Declare, Route, Start
 from pdserve.control.state import ControlState, Desired, Observed
 from pdserve.status.states import DeploymentState, State
 from pdserve.topology.ids import ROUTER
@@ -23,7 +23,9 @@ def _heal(desired: Desired, observed: Observed, now: float) -> list[Action]:
     if not observed.served and (abort := _failed_start(observed)):
         return [abort]
     steps = (restarts.advance(desired, observed, unit, now) for unit in observed.units.values())
-    if actions := restarts.in_turn(observed, [step for step in steps if step]):
+    due = [step for step in steps if step]
+    held = [s for s in due if isinstance(s, Start) and reclaim.held_back(observed, s.id, now)]
+    if actions := restarts.in_turn(observed, [step for step in due if step not in held]):
         return actions
     if verdict := blame.judge(observed, now):
         return [verdict]
@@ -31,6 +33,8 @@ def _heal(desired: Desired, observed: Observed, now: float) -> list[Action]:
         return [Route(route)]
     if moves := [*routing.readiness(observed)]:
         return [*moves]
+    if actions := reclaim.steps(desired, observed, [observed.units[start.id] for start in held]):
+        return actions
     return [*routing.probes(observed, now)] or _declare(desired, observed)
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from pdserve.control.balance import Sample
+from pdserve.control.gpu_memory import GpuMemory
 from pdserve.control.messages import Abort, FailedTrial, Gone, Path, RouterChoice, Stop
 from pdserve.control.requests import Rejection, Request
 from pdserve.status.gpus import GpuSupply
+from pdserve.status.load import Transfer
 from pdserve.status.states import DeploymentState, State
 from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
@@ -73,6 +75,9 @@ class Unit:
     trial: bool = False  # until then, any fault fails the change that asked for it
     leaving: str = ""  # why it is retired, if it is
     successor_of: str | None = None  # the worker whose process it takes over
+    inherits: bool = False  # its next start takes over a running process
+    gpus: frozenset[int] = frozenset()  # its cards, if they have memory to watch
+    most_kv_tokens: int = 0  # in any life
     state: State = State.PENDING
     cause: str = ""
     since: float = 0
@@ -91,6 +96,8 @@ class Unit:
     healthy: bool = False
     killed: bool = False
     silent_since: float | None = None
+    compiling: bool = False  # that is why it is silent
+    kv_tokens: int = 0
     longest_ready: float = 0
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
@@ -130,6 +137,7 @@ class Proof:
     error: str = ""
     passed_at: float | None = None  # when the last probe that passed began
     failed_at: float = 0  # the first failure in a row
+    transfer: Transfer | None = None
 
     @property
     def broken(self) -> bool:
@@ -161,6 +169,7 @@ class Observed:
     aborted: Abort | None = None
     finished: bool = False
     route: frozenset[str] = frozenset()  # what the router has been asked to list
+    memory: GpuMemory = field(default_factory=GpuMemory)
     outbox: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdserve.allocation.allocation import Allocation
+from pdserve.control import reclaim
 from pdserve.control.messages import Path
 from pdserve.control.restarts import last_cause
 from pdserve.control.state import Observed, Unit
+from pdserve.engine import bandwidth
 from pdserve.engine.transport import Verdict
 from pdserve.findings import Finding
 from pdserve.status.schema import (
@@ -43,17 +45,22 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
     def pair(path: Path) -> PairStatus:
         proof, found = observed.proofs[path], extras.verdict(path)
         unknown = "simulated" if topology.engine == "simulated" else "unknown"
+        transport, timed = found.transport if found else unknown, proof.transfer
         return PairStatus(
             prefill=path[0],
             decode=path[1],
             ok=proof.ok,
-            transport=found.transport if found else unknown,
+            transport=transport,
             evidence=found.evidence if found else None,
             error=proof.error or None,
+            bandwidth_gb_s=float(f"{timed.gb_per_second:.3g}") if timed else None,
+            bandwidth_bytes=timed.size if timed else None,
+            warning=bandwidth.shortfall(timed, transport),
         )
 
     def common(unit: Unit) -> dict[str, Any]:
-        phase = extras.phases.get(unit.id) if unit.state is State.STARTING else None
+        up = unit.state in (State.STARTING, State.PROVING, State.READY)
+        phase = extras.phases.get(unit.id) if up else reclaim.wait_of(observed, unit)
         return {
             "id": unit.id,
             "state": unit.state,
@@ -92,6 +99,8 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
                 gpu_ids=list(allocation.workers[unit.id].spec.gpu_ids),
                 bootstrap_port=allocation.workers[unit.id].bootstrap_port,
                 in_router=unit.routed,
+                kv_tokens=unit.kv_tokens or None,
+                warning=reclaim.small_pool(observed, unit),
             )
             for unit in sorted(observed.workers, key=order)
         ],

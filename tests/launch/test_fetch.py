@@ -7,6 +7,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support import write_topology
@@ -17,6 +18,7 @@ from pdserve.engine import model
 from pdserve.process.tasks import TroubleError
 from pdserve.store import Store
 from pdserve.supervisor.preparation.download import fetch
+from pdserve.supervisor.preparation.preparer import Preparer
 
 COMMIT = "c" * 40
 MB = 1 << 20
@@ -143,3 +145,14 @@ def test_a_draft_model_on_the_hub_is_one_more_to_fetch(tmp_path, args, expected)
     path = write_topology(tmp_path, engine="sglang", revision="v1", args=args)
     drafts = model.drafts(pdserve.load_topology(path))
     assert [(each.model_path, each.revision) for each in drafts] == expected
+
+
+def test_a_draft_is_fetched_though_its_model_is_a_local_folder(hub, tmp_path):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "*"}
+    env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf/hub")}
+    keys = {"model": str(tmp_path), "args": "--speculative-draft-model org/tiny", "env": env}
+    topology = pdserve.load_topology(write_topology(tmp_path, engine="sglang", **keys))
+    with (store := Store("fetch")).own():
+        preparer = Preparer(Mock(allocation=Mock(folder=model.local_folder)), store, *[Mock()] * 4)
+        asyncio.run(preparer._fetch(topology))
+    assert list(tmp_path.glob("hf/hub/models--org--tiny/snapshots/*/model.safetensors"))

@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace as Stub
 
+from pdserve.supervisor.current import Current
 from pdserve.supervisor.processes.monitor import ProcessMonitor
 from pdserve.topology.model import Health
 
@@ -15,9 +16,12 @@ def test_an_audit_that_is_cancelled_as_its_answer_arrives_ends():
             answered.set()
             return "tiny", "weights"
 
-        workers = {"decode-0": Stub(recipe=Stub(model="tiny"))}
+        workers = {"decode-0": Stub(template=Stub(model="tiny"))}
         plan = Stub(workers=workers, topology=Stub(health=Health(reconcile=0.001)))
-        life, answered = ProcessMonitor(Stub(plan=plan), "decode-0", 1, None), asyncio.Event()
+        life, answered = (
+            ProcessMonitor(Stub(current=Current(plan)), "decode-0", 1, None),
+            asyncio.Event(),
+        )
         audit = asyncio.create_task(life._audit(Stub(identity=at_once), "weights"))
         await asyncio.wait([audit], timeout=5)
         return audit.cancelled()

@@ -1,6 +1,5 @@
 """Real kernels, built as on a host that has a driver and no CUDA toolkit."""
 
-import contextlib
 import json
 import os
 import re
@@ -13,10 +12,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from pdserve.supervisor.plan import Plan
 from support import ROOT, write_topology
 
 import pdserve
+from pdserve.allocation.allocator import dry_run
 from pdserve.engine import toolkit
 from pdserve.host import discovery, host_file
 
@@ -91,8 +90,9 @@ def test_the_dry_run_shows_a_toolkit_that_is_there(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "long-gone"))
     monkeypatch.setattr(toolkit, "_USUAL_HOME", tmp_path / "nowhere")
     path = write_topology(tmp_path, engine="sglang", model=str(tmp_path))
-    with contextlib.closing(Plan(pdserve.load_topology(path), dry_run=True)) as plan:
-        *workers, _router = plan.describe()["processes"]
+    workers = [
+        p for p in dry_run(pdserve.load_topology(path)).describe()["processes"] if p["gpu_ids"]
+    ]
     (home,) = {Path(worker["env"]["CUDA_HOME"]) for worker in workers}
     assert home.is_relative_to(tmp_path / "pdserve")
     assert toolkit.defect(home) is None

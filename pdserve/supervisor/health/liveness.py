@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http
+from pdserve.host.compilers import CompilerWatch
 from pdserve.process import tree
 from pdserve.process.tasks import TroubleError
 from pdserve.status.load import Load
@@ -44,13 +45,13 @@ class Silence:
     def broken(self) -> None:
         self.seconds, self._looked = 0, time.monotonic()
 
-    def goes_on(self, frozen: bool) -> bool:
+    def goes_on(self, frozen: bool, compiling: bool = False) -> bool:
         """True once it has lasted too long. Raises if it is not even computing."""
         now, first = time.monotonic(), not self.seconds
         # Capped, so that time in which the supervisor itself stood still is not counted.
         self.seconds += min(now - self._looked, self.period + self.timeout)
         self._looked = now
-        if first:
+        if first or compiling:  # one that waits for another's compiler uses no CPU itself
             self._cpu = (self.seconds, tree.usage(self._pid).cpu_seconds)
         if self.seconds < self.hang:
             return False
@@ -70,6 +71,7 @@ class Liveness:
     def __init__(self, client: WorkerClient, pid: int, current: Current) -> None:
         self._client = client
         self._silence = Silence(pid, current)
+        self._compilers = CompilerWatch(pid)
         self._load: Load | None = None
         self._beat_at = time.monotonic()
         self._progress_at = float("-inf")
@@ -85,19 +87,27 @@ class Liveness:
         return bool(self._load and self._load.running)
 
     async def watch(
-        self, processes: Collection[tree.Identity], report: Callable[[bool], object]
+        self,
+        processes: Collection[tree.Identity],
+        report: Callable[[bool, bool], object],
+        on_compiling: Callable[[bool], object],
     ) -> NoReturn:
-        """`report` hears when it falls silent while computing, and when it is heard again."""
-        silent = False
+        """`report` hears when it falls silent while computing, and when it is heard again, and
+        whether a compiler has been at work for it in that silence.
+        """
+        said, compiled = (False, False), False
         while True:
             frozen = any(map(tree.is_stopped, processes))
             if not frozen and await self._beats():
                 self._silence.broken()
-                now_silent = False
+                silent = compiling = compiled = False
             else:
-                now_silent = self._silence.goes_on(frozen)
-            if now_silent != silent:
-                report(silent := now_silent)
+                compiling = self._compilers.look()
+                compiled |= compiling
+                silent = self._silence.goes_on(frozen, compiling)
+            on_compiling(compiling)
+            if (news := (silent, silent and compiled)) != said:
+                report(*(said := news))
             await self._silence.pause()
 
     async def _beats(self) -> bool:

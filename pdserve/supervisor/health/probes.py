@@ -11,15 +11,17 @@ import aiohttp
 
 from pdserve.allocation.allocation import Allocation
 from pdserve.control.messages import Outcome, Path
-from pdserve.engine import model
+from pdserve.engine import bandwidth, model
 from pdserve.engine.client import Generation, WorkerClient, refuses_logprobs, rendezvous, sheds_load
 from pdserve.host import http
-from pdserve.process.tasks import first_of
+from pdserve.process.tasks import all_of, first_of
 from pdserve.router.client import RouterClient
+from pdserve.status.load import Transfer
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.health.liveness import Liveness
 from pdserve.supervisor.health.probe_timeout import Wait
 from pdserve.supervisor.health.transports import Transports
+from pdserve.supervisor.health.warmup import Warmup
 from pdserve.topology.ids import ROUTER
 
 TOKENS = 4  # the prefill makes the first; the rest come from transferred KV
@@ -68,23 +70,34 @@ class Prober:
         self._unscored: set[str] = set()  # pools whose engines return no log-probabilities
         self._warned_of_tcp = False
         self._rng = random.Random()
+        self._warmup = Warmup(current, session, warn)
         self._passed: dict[str, tuple[float, float]] = {}
 
     @property
     def _allocation(self) -> Allocation:
         return self._current.allocation
 
-    async def probe(self, path: Path, behind: Collection[str], first: bool) -> tuple[Outcome, str]:
-        """`behind` are the workers whose backlog could hold this probe up."""
+    async def probe(
+        self, path: Path, behind: Collection[str], first: bool, *, cold: bool = False
+    ) -> tuple[Outcome, str]:
+        """`behind` are the workers whose backlog could hold this probe up. A path is `cold` until
+        it has passed once.
+        """
         topology = self._allocation.topology
         patience = topology.timeouts.proof if first else topology.health.hang
         began = time.monotonic()
         wait = Wait(patience, began)
+
+        def on_token() -> None:
+            wait.hear(time.monotonic())
+
+        async def send() -> None:
+            await self._send(path, behind, on_token)
+            if cold and path != (ROUTER,):
+                await self._warmup.exercise(path, on_token)
+
         try:
-            await first_of(
-                self._send(path, behind, lambda: wait.hear(time.monotonic())),
-                self._run_out(wait, path, behind),
-            )
+            await first_of(send(), self._run_out(wait, path, behind))
         except _StuckError as error:
             return Outcome.STUCK, str(error)
         except _WrongAnswerError as error:
@@ -100,6 +113,17 @@ class Prober:
             return Outcome.BUSY if timed_out or sheds_load(error) else Outcome.FAILED, said
         self._passed |= dict.fromkeys(path, (began, time.monotonic()))
         return Outcome.PASSED, ""
+
+    def is_idle(self, path: Path) -> bool:
+        return not any(check.is_serving() for id_ in path if (check := self._liveness.get(id_)))
+
+    async def time_transfer(self, path: Path) -> Transfer | None:
+        verdict = self._transports.verdict(path)
+        transport = verdict.transport if verdict else "unknown"
+        transfer = await self._warmup.time_transfer(path, transport)
+        if warning := bandwidth.shortfall(transfer, transport):
+            self._warn(f"{' -> '.join(path)}: {warning}")
+        return transfer
 
     async def _run_out(self, wait: Wait, path: Path, behind: Collection[str]) -> None:
         tick, routed = min(0.5, wait.patience / 10), path == (ROUTER,)
@@ -172,13 +196,7 @@ class Prober:
                 prompt, TOKENS, on_token, scored=scored, rendezvous=meeting
             )
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(half(prefill))
-                decoding = group.create_task(half(decode))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        result = decoding.result()
+        _, result = await all_of(half(prefill), half(decode))
         _expect(len(result.tokens), TOKENS)
         if scored:
             reference = (await prefill.score(prompt + result.tokens))[-TOKENS:]

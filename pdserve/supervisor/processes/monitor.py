@@ -65,7 +65,7 @@ class ProcessMonitor:
     def __init__(
         self, services: Services, id_: str, number: int, taken_over: Handover | None
     ) -> None:
-        self.phase = ""
+        self._phase, self._compiling = "", False
         self.child = taken_over.child if taken_over else None
         self.handover: Handover | None = None
         self._services = services
@@ -82,6 +82,10 @@ class ProcessMonitor:
     @property
     def _allocation(self) -> Allocation:
         return self._current.allocation
+
+    @property
+    def phase(self) -> str:
+        return logs.COMPILING if self._compiling else self._phase
 
     def terminate(self, *, hand_over: bool) -> None:
         self._hand_over = hand_over
@@ -205,8 +209,13 @@ class ProcessMonitor:
         await self._ending.wait()
 
     def _enter(self, phase: str) -> None:
-        self.phase = phase
+        self._phase = phase
         self._services.changed()
+
+    def _compiles(self, compiling: bool) -> None:
+        if compiling != self._compiling:
+            self._compiling = compiling
+            self._services.changed()
 
     def _read(self, line: str) -> None:
         if phase := logs.phase(line):
@@ -221,26 +230,28 @@ class ProcessMonitor:
                 await asyncio.sleep(0.1)
 
         timeouts = self._allocation.topology.timeouts
-        answer = await first_of(poll(), insist_on_progress(child.pid, log, timeouts, self._read))
-        self._up = True
+        progress = insist_on_progress(child.pid, log, timeouts, self._read, self._compiles)
+        answer = await first_of(poll(), progress)
+        self._up, self._phase, self._compiling = True, "", False
         return answer
 
     async def _watch_worker(self, child: Child, log: LogReader) -> NoReturn:
         services = self._services
         client = WorkerClient(services.session, self._allocation.url(self._id))
 
-        async def ask() -> tuple[dict[str, str], tuple[str, str]]:
+        async def ask() -> tuple[dict[str, str], int, tuple[str, str]]:
             await client.check_health()
-            return await client.kv_layout(), await client.identity()
+            return await client.kv_layout(), await client.kv_tokens(), await client.identity()
 
-        layout, (_, weights) = await self._come_up(child, log, ask)
+        layout, kv_tokens, (_, weights) = await self._come_up(child, log, ask)
         titles = tree.titles(child.pid)
         vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
         watched = [*child.known, *vital]
         child.known |= titles.keys()
         self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
-        check = services.liveness[self._id] = Liveness(client, child.pid, self._current)
-        services.post(m.Healthy(*self._of, layout))
+        check = Liveness(client, child.pid, self._current)
+        services.liveness[self._id] = check
+        services.post(m.Healthy(*self._of, layout, kv_tokens))
 
         async def inner_exit() -> NoReturn:
             # SGLang itself lingers for over a minute after this, waiting for a core dump.
@@ -248,10 +259,11 @@ class ProcessMonitor:
             await asyncio.sleep(0.02)  # if the whole worker is going, its exit is the better cause
             raise TroubleError(f"lost its inner process {title}")
 
-        def report(silent: bool) -> None:
-            services.post(m.Silent(*self._of, silent))
+        def report(silent: bool, compiling: bool) -> None:
+            services.post(m.Silent(*self._of, silent, compiling))
 
-        await first_of(inner_exit(), check.watch(watched, report), self._audit(client, weights))
+        beating = check.watch(watched, report, self._compiles)
+        await first_of(inner_exit(), beating, self._audit(client, weights))
 
     async def _audit(self, client: WorkerClient, weights: str) -> NoReturn:
         """Anyone on the host can make a worker load other weights."""
