@@ -10,6 +10,7 @@ from pdserve.status.schema import (
     Change,
     Download,
     Event,
+    PairStatus,
     ProcessStatus,
     RouterStatus,
     Status,
@@ -30,6 +31,11 @@ def _marked(status: Status) -> str:
 
 def _url(process: ProcessStatus) -> str:
     return (isinstance(process, RouterStatus) and process.internal_url) or process.url
+
+
+def _bandwidth(pair: PairStatus) -> str:
+    size = (pair.bandwidth_bytes or 0) / 1e6
+    return f", {pair.bandwidth_gb_s:g} GB/s for {size:,.1f} MB" if pair.bandwidth_gb_s else ""
 
 
 def status(status: Status) -> str:
@@ -53,14 +59,18 @@ def status(status: Status) -> str:
                 (
                     f"  {p.prefill} -> {p.decode}",
                     words[p.ok],
-                    p.error or f"transport: {p.transport}",
+                    p.error or f"transport: {p.transport}{_bandwidth(p)}",
                 )
                 for p in status.pairs
-                if few or p.ok is False
+                if few or p.ok is False or p.warning
             ]
         )
         evidence = dict.fromkeys(pair.evidence for pair in status.pairs if pair.evidence)
         lines += [f"  evidence: {each}" for each in list(evidence)[:4]]
+    warnings = [f"warning: {w.id}: {w.warning}" for w in status.workers if w.warning]
+    slow = [f"warning: {p.prefill} -> {p.decode}: {p.warning}" for p in status.pairs if p.warning]
+    if status.pid and (warnings or slow):
+        lines += ["", *warnings, *slow[:_PAIRS_LISTED]]
     if status.changes:
         lines += ["", *(f"under way: {each}" for each in status.changes)]
     if status.download:

@@ -45,7 +45,7 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
             return Move(unit.id, State.DRAINING, fault.cause if fault else asked)
         case State.PROVING | State.READY if unit.silent_since is not None:
             # Its first requests may well set off a long compile.
-            warm = unit.longest_ready >= desired.health.stable
+            warm = unit.longest_ready >= desired.health.stable and not unit.compiling
             limit = desired.timeouts.stall if warm else desired.timeouts.cpu_only
             if now - unit.silent_since >= limit:
                 return Blame(unit.id, f"hung: it used the CPU for {limit:g} s without a step")
@@ -78,13 +78,13 @@ def _after_drain(desired: Desired, observed: Observed, unit: Unit, now: float) -
 
 def in_turn(observed: Observed, actions: list[Action]) -> list[Action]:
     """Workers on one GPU start one after another: each sizes its KV cache by what is free."""
-    if observed.gpus.count is None or observed.gpus.sharers == 1:
+    if observed.gpus.sharers == 1:
         return actions
     starting = (unit for unit in observed.workers if unit.state is State.STARTING)
-    taken = {gpu for unit in starting for gpu in unit.gpu_ids}
+    taken = {gpu for unit in starting for gpu in unit.gpus}
     allowed = []
     for action in actions:
-        gpus = observed.units[action.id].gpu_ids if isinstance(action, Start) else ()
+        gpus = observed.units[action.id].gpus if isinstance(action, Start) else ()
         if taken.isdisjoint(gpus):
             taken.update(gpus)
             allowed.append(action)
@@ -106,7 +106,7 @@ def last_cause(unit: Unit) -> str:
 def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Action:
     if unit.leaving:
         return Move(unit.id, State.STOPPED)
-    if unit.trial and unit.fault:
+    if unit.trial and unit.fault and unit.fault.counted:
         return Move(unit.id, State.FAILED, last_cause(unit))
     if replace or not (unit.fault and unit.fault.counted):
         return Start(unit.id, unit.cause, afresh=replace)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from pdserve.control.balance import Sample
+from pdserve.control.gpu_memory import GpuMemory
 from pdserve.control.messages import Abort, FailedTrial, Gone, Path, RouterChoice, Stop
 from pdserve.control.requests import Rejection, Request
 from pdserve.status.gpus import GpuSupply
+from pdserve.status.load import Transfer
 from pdserve.status.states import DeploymentState, State
 from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
@@ -74,6 +76,9 @@ class Unit:
     trial: bool = False  # until then, any fault fails the change that asked for it
     leaving: str = ""  # why it is retired, if it is
     successor_of: str | None = None  # the worker whose process it takes over
+    inherits: bool = False  # its next start takes over a running process
+    gpus: frozenset[int] = frozenset()  # its cards, if they have memory to watch
+    most_kv_tokens: int = 0  # in any life
     state: State = State.PENDING
     cause: str = ""
     since: float = 0
@@ -94,6 +99,8 @@ class Unit:
     killed: bool = False
     drained: bool = False
     silent_since: float | None = None
+    compiling: bool = False  # that is why it is silent
+    kv_tokens: int = 0
     longest_ready: float = 0
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
@@ -133,6 +140,7 @@ class Proof:
     error: str = ""
     passed_at: float | None = None  # when the last probe that passed began
     failed_at: float = 0  # the first failure in a row
+    transfer: Transfer | None = None
 
     @property
     def broken(self) -> bool:
@@ -165,6 +173,7 @@ class Observed:
     finished: bool = False
     route: frozenset[str] = frozenset()  # the workers that are to take traffic
     starts: int = 0
+    memory: GpuMemory = field(default_factory=GpuMemory)
     outbox: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:

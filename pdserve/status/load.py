@@ -1,4 +1,4 @@
-"""How much a worker has to do."""
+"""How much a worker has to do, and how fast it moves its KV cache."""
 
 from dataclasses import dataclass
 
@@ -16,3 +16,15 @@ class Load:
     capacity: int = 0  # how many can run at once
     kv_use: float = 0  # 0 to 1
     prefill_seconds: float = 0  # spent so far
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Of one prefill rank."""
+
+    size: int
+    seconds: float
+
+    @property
+    def gb_per_second(self) -> float:
+        return self.size / self.seconds / 1e9

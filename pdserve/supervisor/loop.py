@@ -29,6 +29,7 @@ from pdserve.supervisor.current import Current
 from pdserve.supervisor.diagnoser import Diagnoser
 from pdserve.supervisor.gateway.document import document
 from pdserve.supervisor.gateway.link import GatewayLink
+from pdserve.supervisor.health import gpu_reading
 from pdserve.supervisor.health.probe_scheduler import ProbeScheduler
 from pdserve.supervisor.health.probes import Prober
 from pdserve.supervisor.health.transports import Transports
@@ -117,7 +118,8 @@ class Loop:
         """Takes in who else uses each card."""
         if self.allocation.host.has_cards:
             survey = await asyncio.to_thread(host_facts.survey, self.allocation.host.file)
-            self._take_host(self.allocation.host.with_users(survey, self.allocation.used_gpus))
+            ours = self.allocation.used_gpus | self.observed.memory.uncleared
+            self._take_host(self.allocation.host.with_users(survey, ours))
 
     def watch(self, task: asyncio.Task[None]) -> None:
         """For the end of a task that the deployment cannot do without."""
@@ -195,7 +197,7 @@ class Loop:
         self._tell_gateway()
         if self._newcomers:
             self._launcher.preload(serving=False)
-            self._preparer.begin(self._newcomers)
+            self._preparer.begin(self._newcomers, observed.memory.uncleared)
             self._newcomers = []
         if was_changing and not changes.active:
             self._launcher.preload(serving=True)
@@ -208,20 +210,16 @@ class Loop:
             self.gateway.publish(document(self.state, self.allocation, settings))
 
     def _follow_goal(self) -> None:
-        old, goal, only = (
-            self.allocation,
-            self.state.desired.topology,
-            self.state.desired.router.only,
-        )
-        if old.topology is not goal or old.router.only != only:
-            host, router = (
-                old.host.with_budget(goal.total_gpu_budget),
-                replace(old.router, only=only),
-            )
-            self._current.replace(replace(old, topology=goal, host=host, router=router))
+        old, desired = self.allocation, self.state.desired
+        if old.topology is not desired.topology or old.router.only != desired.router.only:
+            host = old.host.with_budget(desired.topology.total_gpu_budget)
+            router = replace(old.router, only=desired.router.only)
+            self._current.replace(replace(old, topology=desired.topology, host=host, router=router))
 
     def _carry_out(self, action: m.Action) -> None:
         match action:
+            case m.Measure(delay):
+                self._tasks.run(gpu_reading.measure(self.allocation.host, delay, self.post))
             case m.Move(id_, State.BACKOFF | State.FAILED, cause) if self.observed.served:
                 peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
                 self.diagnoses[id_] = self._tasks.run(self._diagnose(id_, peers, cause))

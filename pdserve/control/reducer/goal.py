@@ -99,8 +99,10 @@ def _allocated(state: ControlState, event: m.Allocated) -> None:
     observed, of = state.observed, event.successor_of
     unit = Unit(event.id, event.template, event.gpu_ids, event.can_switch)
     unit.trial, unit.successor_of, unit.fetched = event.trial, of, of is not None
+    unit.gpus = frozenset(() if observed.gpus.count is None else event.gpu_ids)
     observed.add(unit)
     if of:
+        unit.inherits, unit.most_kv_tokens = True, observed.units[of].most_kv_tokens
         observed.units[of].leaving = f"becomes {event.id}"
 
 

@@ -1,6 +1,7 @@
 """Enters events and actions into the observed state. No I/O, and no decisions."""
 
 from pdserve.control import messages as m
+from pdserve.control.reclaim import small_pool
 from pdserve.control.state import CONFIRMED, Fault, Observed, Proof, Transition, Unit
 from pdserve.status.states import DEPLOYMENT_TRANSITIONS, TRANSITIONS, DeploymentState, State
 from pdserve.topology.ids import FRONTS, ROUTER
@@ -16,6 +17,8 @@ def observe(observed: Observed, event: m.ProcessEvent, now: float) -> None:
             for unit in (u for u in observed.workers if u.id in ids and u.state is State.PENDING):
                 unit.fetched, unit.fault = not error, Fault(error, now) if error else None
                 unit.can_switch = unit.id in can_switch
+        case m.Measured(used, started):
+            observed.memory.measured(used, started, now)
         case m.Probed(path, epoch) if path in observed.proofs:
             if epoch == observed.proofs[path].epoch:
                 _probed(observed, event, now)
@@ -24,13 +27,24 @@ def observe(observed: Observed, event: m.ProcessEvent, now: float) -> None:
 
 
 def _of_life(observed: Observed, unit: Unit, event: m.OfLife, now: float) -> None:
+    memory = observed.memory
     match event:
         case m.Spawned():
+            if unit.pid in memory.processes:  # a switch in place has failed
+                memory.gone(unit.pid, now)
             unit.pid = event.pid
+            if unit.gpus:
+                memory.spawned(event.pid, unit.id, unit.gpus)
         case m.Healthy():
             unit.healthy, unit.kv_layout = True, event.kv_layout
+            unit.kv_tokens = event.kv_tokens
+            unit.most_kv_tokens = max(unit.most_kv_tokens, event.kv_tokens)
+            if warning := small_pool(observed, unit):
+                observed.outbox.append(Transition(unit.id, "warning", warning))
+            if unit.pid in memory.processes:
+                memory.healthy(unit.pid)
         case m.Silent():
-            unit.silent_since = now if event.silent else None
+            unit.silent_since, unit.compiling = now if event.silent else None, event.compiling
             _forget_proofs(observed, unit)
         case m.Faulted() if unit.state is not State.STOPPING:
             if unit.fault is None or unit.fault.drain:
@@ -38,6 +52,8 @@ def _of_life(observed: Observed, unit: Unit, event: m.OfLife, now: float) -> Non
         case m.Drained():
             unit.drained = True
         case m.Gone():
+            if unit.pid in memory.processes:
+                memory.gone(unit.pid, now)
             unit.alive, unit.pid, unit.last_words = False, None, event
             if unit.id == ROUTER:
                 _listed(observed, frozenset(), now)
@@ -57,6 +73,7 @@ def _probed(observed: Observed, event: m.Probed, now: float) -> None:
     proof.probing = False
     if event.outcome is m.Outcome.PASSED:
         proof.ok, proof.failures, proof.error, proof.passed_at = True, 0, "", event.started
+        proof.transfer = event.transfer or proof.transfer
         return
     proof.due = now + RETRY_AFTER
     if event.outcome is m.Outcome.BUSY:
@@ -105,6 +122,22 @@ def record(observed: Observed, action: m.ProcessAction, now: float) -> None:
                 observed.units[id_].blamed = True
         case m.Probe(path):
             observed.proofs[path].probing, observed.proofs[path].due = True, None
+            sender, receiver = observed.units[path[0]].pid, observed.units[path[-1]].pid
+            if sender and sender != receiver and receiver in observed.memory.processes:
+                observed.memory.processes[receiver].mapped_by.add(sender)
+        case m.Measure():
+            observed.memory.asked += 1
+        case m.Hold(pid, cause):
+            observed.memory.processes[pid].held = True
+            observed.outbox.append(Transition("deployment", "note", cause))
+        case m.Recycle(id_, cause):
+            observed.units[id_].fault = Fault(cause, now, drain=True, counted=False)
+        case m.WriteOff(pid, cause, lost):
+            observed.memory.write_off(pid)
+            if cause:
+                observed.outbox.append(
+                    Transition("deployment", "warning" if lost else "note", cause)
+                )
         case m.Route(workers):
             observed.route = workers
         case m.Retire(id_, cause):
@@ -124,6 +157,7 @@ def _start(observed: Observed, unit: Unit, cause: str, afresh: bool, now: float)
     _move(observed, unit, State.STARTING, cause, now)
     new = Unit(unit.id, unit.template, unit.gpu_ids, unit.can_switch)
     new.fetched, new.served, new.trial = True, unit.served, unit.trial
+    new.gpus, new.most_kv_tokens = unit.gpus, unit.most_kv_tokens
     new.state, new.cause, new.since = unit.state, cause, now
     new.life, new.alive, new.started_at = unit.life + 1, True, now
     new.serial = observed.starts = observed.starts + 1

@@ -16,6 +16,8 @@ from pdserve.supervisor.health.probes import Prober
 from pdserve.topology.ids import FRONTS, ROUTER
 from pdserve.topology.model import Role
 
+_RETIME_EVERY = 7  # rounds. A prime, so that it comes to each pair in turn.
+
 
 class ProbeScheduler:
     """It reads the observed state, and changes it only by posting events."""
@@ -27,6 +29,7 @@ class ProbeScheduler:
         self._prober = prober
         self._tasks = tasks
         self._post = post
+        self._rounds = 1
         self._running: dict[Path, tuple[int, asyncio.Task[None]]] = {}
 
     def probe(self, path: Path, *, routine: bool = False) -> None:
@@ -39,11 +42,18 @@ class ProbeScheduler:
         observed, started = self._observed, time.monotonic()
         behind = observed.route if path[0] in FRONTS else path
         first = observed.proofs[path].ok is None
-        outcome, error = await self._prober.probe(path, behind, first)
+        cold = observed.proofs[path].passed_at is None
+        # Other traffic may have spoilt the first timing. It is made up for in a quiet moment.
+        retime = not observed.proofs[path].transfer and self._rounds % _RETIME_EVERY == 0
+        retime = retime and self._prober.is_idle(path)
+        outcome, error = await self._prober.probe(path, behind, first, cold=cold)
+        transfer = None
+        if outcome is Outcome.PASSED and len(path) == 2 and (cold or retime):
+            transfer = await self._prober.time_transfer(path)
         del self._running[path]
         # A routine probe that finds nothing changes nothing, and so costs no decision.
-        if not routine or outcome in (Outcome.FAILED, Outcome.STUCK):
-            self._post(Probed(path, epoch, started, outcome, error))
+        if not routine or transfer or outcome in (Outcome.FAILED, Outcome.STUCK):
+            self._post(Probed(path, epoch, started, outcome, error, transfer))
 
     def cancel_outdated(self) -> None:
         for path, (epoch, task) in list(self._running.items()):
@@ -56,6 +66,7 @@ class ProbeScheduler:
         observed = self._observed
         for number in itertools.count():
             await current.sleep(lambda topology: topology.health.interval)
+            self._rounds += 1
             ready = [unit for unit in observed.workers if unit.state is State.READY]
             paths: list[Path] = [(unit.id,) for unit in ready if unit.role is Role.DIRECT]
             for pool in dict.fromkeys(unit.pool for unit in ready):

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from pdserve.control.messages import Fetched
 from pdserve.control.state import Transition
+from pdserve.engine import model
 from pdserve.findings import Finding, Severity
 from pdserve.process.tasks import Background, TroubleError
 from pdserve.status.schema import Download
@@ -38,9 +40,10 @@ class Preparer:
         done, total = sum(d.done for d in each), sum(d.total for d in each)
         return Download(done=done, total=total) if each else None
 
-    def begin(self, ids: Collection[str]) -> None:
+    def begin(self, ids: Collection[str], uncleared: Collection[int]) -> None:
+        """`uncleared` are cards that our own mappings may still hold."""
         waiting = set(ids)
-        task = self._tasks.run(self._prepare(waiting))
+        task = self._tasks.run(self._prepare(waiting, uncleared))
         self._running[task] = waiting
         task.add_done_callback(self._running.pop)
 
@@ -51,8 +54,8 @@ class Preparer:
             if not waiting:
                 task.cancel()
 
-    async def _prepare(self, waiting: set[str]) -> None:
-        if waiting and (refusal := await self._preflight(waiting)):
+    async def _prepare(self, waiting: set[str], uncleared: Collection[int]) -> None:
+        if waiting and (refusal := await self._preflight(waiting, uncleared)):
             self._post(Fetched(frozenset(waiting), refusal))
             return
         while waiting:
@@ -67,11 +70,13 @@ class Preparer:
             waiting -= ids
             self._post(Fetched(ids, error, frozenset(filter(now.can_switch, ids))))
 
-    async def _preflight(self, ids: Collection[str]) -> str | None:
+    async def _preflight(self, ids: Collection[str], uncleared: Collection[int]) -> str | None:
         """Why they must not start, if at all. The simulated engine needs nothing."""
         if self._current.topology.engine == "simulated":
             return None
-        found = await preflight.run(preflight.subject(self._current.allocation, ids), self._store)
+        subject = preflight.subject(self._current.allocation, ids)
+        subject = replace(subject, own_gpus={*subject.own_gpus, *uncleared})
+        found = await preflight.run(subject, self._store)
         if found is None:
             self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
             return None
@@ -90,10 +95,14 @@ class Preparer:
             self._downloads[each.model_name] = Download(done=done, total=total)
             self._publisher.changed()
 
-        if self._current.allocation.folder(each):
-            return
-        self._publisher.record(Transition("model", "note", f"fetching {each.model_path}"))
+        async def get(wanted: SingleNodeTopology) -> str:
+            self._publisher.record(Transition("model", "note", f"fetching {wanted.model_path}"))
+            return await fetch(wanted, self._store, progress)
+
         try:
-            self._fetched(each, await fetch(each, self._store, progress))
+            if not self._current.allocation.folder(each):
+                self._fetched(each, await get(each))
+            for draft in model.drafts(each):
+                await get(draft)
         finally:
             self._downloads.pop(each.model_name, None)
