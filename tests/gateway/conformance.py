@@ -87,6 +87,7 @@ def _responses(client, **more):
 
 def _messages(client):
     asking = {"messages": STORY, "max_tokens": 4, "temperature": 0}
+    asking["thinking"] = {"type": "disabled"}
     whole = _post(client, "/messages", **asking)
     stream = client.post("/messages", body=GREEDY | asking | {"stream": True}, cast_to=str)
     events = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: ")]

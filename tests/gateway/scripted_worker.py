@@ -3,8 +3,9 @@
 import functools
 import itertools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import msgspec
 import orjson
 
 from pdserve.child.simulated import dialects as engine
@@ -47,6 +48,7 @@ class Worker:
         return out + talk.closing() if body.get("stream") else orjson.dumps(talk.whole())
 
     def take(self, call):
+        call = replace(call, body=json.loads(msgspec.json.encode(call.body)))
         self.calls.append(call)
         mode = "prefill" if call.via is Via.PREFILL else "decode"
         return self.answer(call.path, call.body, mode if self.split else "null")

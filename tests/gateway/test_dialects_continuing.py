@@ -4,7 +4,7 @@ import json
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scripted_worker import PARSERS, Worker, by_event, events, gathered, relay
 
@@ -190,6 +190,21 @@ def test_what_cannot_be_continued_is_replayed_or_ends_with_the_reason(extra, fla
     assert why in error["message"]
 
 
+@pytest.mark.parametrize(("parser", "continuable"), [("qwen3", True), ("gpt-oss", False)])
+def test_a_drain_is_told_what_it_must_not_move(parser, continuable):
+    [leg] = Reply(CHAT, said("go") | STREAM, split=False, direct=True, reasoning_parser=parser).legs
+    stream = by_event(Worker(PARSERS).take(leg.next_call()))
+    assert leg.continuable
+    leg.feed(b"".join(stream[:3]))
+    assert leg.continuable is continuable
+
+
+def test_any_reasoning_parser_goes_on_where_there_is_no_reasoning():
+    body = said("<random>") | STREAM | {"chat_template_kwargs": {"enable_thinking": False}}
+    got = gathered(relay(Worker(("--reasoning-parser=gemma4",)), CHAT, body, HALFWAY))
+    assert got["usage"]["completion_tokens"] == 128
+
+
 def test_reasoning_before_a_grammar_is_continued():
     body = said("go") | STREAM | {"response_format": {"type": "json_object"}}
     worker = Worker(PARSERS)
@@ -218,11 +233,11 @@ def test_generate_goes_on(text, stop, count, scored, split, flushes, breaks):
 
 def typed(path, text):
     body = {"input": text, "max_output_tokens": 20} if path == "/v1/responses" else said(text)
-    return body | {"stream": True, "max_tokens": 20}
+    return body | {"stream": True, "max_tokens": 20, "temperature": 0}
 
 
 @given(st.sampled_from(["/v1/messages", "/v1/responses"]), texts, flushes, breaks)
-def test_typed_events_are_replayed_into_one_stream(path, text, flushes, breaks):
+def test_typed_events_make_one_stream(path, text, flushes, breaks):
     def summary(stream):
         found = events(stream)
         deltas = [each["delta"] for each in found if each["type"].endswith(("k_delta", ".delta"))]
@@ -239,9 +254,42 @@ def test_typed_events_are_replayed_into_one_stream(path, text, flushes, breaks):
         assert items == {found[-1]["response"]["output"][0]["id"]}
 
 
-@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
-def test_a_replay_that_differs_ends_with_an_error_event(path):
-    last = events(relay(Worker(), path, typed(path, "<random>"), HALFWAY))[-1]
+def blocks(stream):
+    found = events(stream)
+    deltas = {}
+    for each in found:
+        if each["type"] == "content_block_delta":
+            kind, text = each["delta"].values()
+            deltas[each["index"], kind] = deltas.get((each["index"], kind), "") + text
+        each.get("message", each.get("content_block", {})).pop("id", None)
+    return deltas, [each for each in found if each["type"] != "content_block_delta"]
+
+
+@given(st.integers(0, 999), st.booleans(), flushes, breaks)
+def test_messages_go_on_as_a_chat(seed, thinks, flushes, breaks):
+    body = said(f"prompt {seed}") | {"stream": True, "max_tokens": 40, "system": "be brief"}
+    body["tools"] = [{"name": "look_up", "input_schema": {}}]
+    body["thinking"] = {"type": "enabled" if thinks else "disabled"}
+    expected = Worker(PARSERS).answer("/v1/messages", body)
+    assume(not thinks or b"thinking" in expected)  # reasoning with no text leaves no trace
+    got = relay(Worker(PARSERS, flushes=flushes), "/v1/messages", body, breaks)
+    assert blocks(got) == blocks(expected)
+
+
+def test_sampled_messages_go_on():
+    last = events(relay(Worker(), "/v1/messages", typed("/v1/messages", "<random>"), HALFWAY))[-2]
+    assert (last["delta"]["stop_reason"], last["usage"]["output_tokens"]) == ("max_tokens", 20)
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("/v1/responses", "<random>"),
+        ("/v1/messages", [{"type": "text", "text": "<random>"}, {"type": "image"}]),
+    ],
+)
+def test_a_replay_that_differs_ends_with_an_error_event(path, text):
+    last = events(relay(Worker(), path, typed(path, text), HALFWAY))[-1]
     assert last["type"] == "error"
     assert "cannot be continued" in last["error"]["message"]
 

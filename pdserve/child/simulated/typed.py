@@ -1,6 +1,7 @@
-"""/v1/messages and /v1/responses, each a chat in another shape. They have text and no more."""
+"""/v1/messages and /v1/responses, each a chat in another shape."""
 
 import argparse
+import json
 import secrets
 from typing import Any
 
@@ -8,7 +9,9 @@ from pdserve.child.simulated import dialects
 from pdserve.child.simulated.dialects import DONE, Chat, Native
 from pdserve.child.simulated.sequence import Json, Sequence, Step
 
-_UNREASONED = {"chat_template_kwargs": {"enable_thinking": False}, "tools": None}
+_BLOCKS = {"reasoning": "thinking", "content": "text", "arguments": "input_json"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_TEXT_ONLY = {"chat_template_kwargs": {"enable_thinking": False}, "tools": None}
 
 
 def _event(kind: str, **fields: Any) -> bytes:
@@ -21,7 +24,10 @@ class Messages(Chat):
     def __init__(self, body: Json, settings: argparse.Namespace) -> None:
         system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         chat = {"messages": system + body["messages"], "stop": body.get("stop_sequences")}
-        super().__init__(body | chat | _UNREASONED, settings)
+        if body.get("thinking", {}).get("type") == "disabled":
+            chat["chat_template_kwargs"] = {"enable_thinking": False}
+        super().__init__(body | chat, settings)
+        self._blocks: list[str] = []
 
     def _message(self, content: list[Json], made: int) -> Json:
         usage = {"input_tokens": len(self.sequences[0].prompt), "output_tokens": made}
@@ -29,31 +35,48 @@ class Messages(Chat):
         return head | {"content": content, "model": self.body.get("model"), "usage": usage}
 
     def _stop(self) -> Json:
-        cut = self._ending(self.sequences[0].finish)["finish_reason"] == "length"
-        return {"stop_reason": "max_tokens" if cut else "end_turn"}
+        reason = self._finish(self.sequences[0], self._parsers[0])["finish_reason"]
+        return {"stop_reason": _STOP_REASONS[reason]}
+
+    def _block(self, kind: str, text: str) -> Json:
+        if kind == "name":
+            return {"type": "tool_use", "id": f"call_{self.id}", "name": text, "input": {}}
+        return {"type": _BLOCKS[kind], _BLOCKS[kind]: text}
 
     def whole(self) -> Json:
-        [only] = self.sequences
-        return self._message([{"type": "text", "text": only.text}], len(only.scored)) | self._stop()
+        [only], content = self.sequences, list[Json]()
+        for kind, text in self._parsers[0].parse(only.text):
+            if kind != "arguments":
+                content.append(self._block(kind, text))
+            elif text.endswith('"}'):
+                content[-1]["input"] = json.loads(text)
+        return self._message(content, len(only.scored)) | self._stop()
+
+    def _close(self) -> bytes:
+        return _event("content_block_stop", index=len(self._blocks) - 1) if self._blocks else b""
 
     def events(self, sequence: Sequence, step: Step) -> bytes:
-        out = b""
-        if step.first:
-            out += _event("message_start", message=self._message([], 0))
-            out += _event(
-                "content_block_start", index=0, content_block={"type": "text", "text": ""}
-            )
-        delta = {"type": "text_delta", "text": step.text}
-        return out + (_event("content_block_delta", index=0, delta=delta) if step.text else b"")
+        out = _event("message_start", message=self._message([], 0)) if step.first else b""
+        for kind, text in self._parsers[0].parse(step.text):
+            if kind != "arguments" and self._blocks[-1:] != [kind]:
+                block = self._block(kind, text if kind == "name" else "")
+                out += self._close()
+                out += _event("content_block_start", index=len(self._blocks), content_block=block)
+                self._blocks.append(kind)
+            if kind != "name":
+                name = _BLOCKS[kind]
+                delta = {"type": f"{name}_delta", name.replace("input", "partial"): text}
+                out += _event("content_block_delta", index=len(self._blocks) - 1, delta=delta)
+        return out
 
     def closing(self) -> bytes:
         usage = {"output_tokens": len(self.sequences[0].scored)}
         last = _event("message_delta", delta=self._stop(), usage=usage)
-        return _event("content_block_stop", index=0) + last + _event("message_stop")
+        return self._close() + last + _event("message_stop")
 
     def failure(self, status: int, message: object) -> bytes:
         error = _event("error", error={"type": "api_error", "message": str(message)})
-        return _event("content_block_stop", index=0) + error + _event("message_stop")
+        return self._close() + error + _event("message_stop")
 
 
 class Responses(Chat):
@@ -63,7 +86,7 @@ class Responses(Chat):
         given = body["input"]
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         chat = {"messages": messages, "max_tokens": body.get("max_output_tokens")}
-        super().__init__(body | chat | _UNREASONED, settings)
+        super().__init__(body | chat | _TEXT_ONLY, settings)
         self._numbered = -1
         self._place = {"item_id": f"msg_{secrets.token_hex(16)}", "output_index": 0}
         self._place |= {"content_index": 0}

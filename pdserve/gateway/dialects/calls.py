@@ -24,7 +24,7 @@ class Via(enum.Enum):
 @dataclass(frozen=True, slots=True)
 class Call:
     path: str
-    body: Json | None
+    body: Json | None  # for msgspec to encode, as parts of it may be `Raw`
     via: Via
 
     @property

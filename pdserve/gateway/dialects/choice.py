@@ -45,6 +45,7 @@ class Choice:
     via: Via
     index: int = 0
     identity: Json = field(default_factory=dict)  # id, created and model, which all choices share
+    reasoning_parser: str | None = None
     transcript: Transcript = field(default_factory=Transcript)
     opened: bool = False
     tokens_sent: int = 0  # before the open call

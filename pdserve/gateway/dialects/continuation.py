@@ -7,7 +7,10 @@ but it is right where a worker keeps state that no prompt can carry.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
+
+import msgspec
 
 from pdserve.gateway.dialects import tokens
 from pdserve.gateway.dialects.calls import Json, Via
@@ -15,7 +18,7 @@ from pdserve.gateway.dialects.choice import Choice, ChoiceReader, Start, usage_o
 from pdserve.gateway.dialects.failures import Refusal, cannot_continue
 from pdserve.gateway.dialects.leg import Script, ask, event_of
 from pdserve.gateway.dialects.requests import without
-from pdserve.gateway.dialects.transcript import Piece, text_of
+from pdserve.gateway.dialects.transcript import Piece, Transcript, text_of
 
 TOO_LONG = "it is longer than the gateway keeps"
 # Up to this many tokens, a greedy reply is replayed rather than continued inexactly.
@@ -36,6 +39,7 @@ _MARKERS = dict.fromkeys(
     ),
     ("<think>", "</think>"),
 ) | {"kimi": ("◁think▷", "◁/think▷"), "mistral": ("[THINK]", "[/THINK]")}
+_APPENDS = "minimax-append-think"  # it puts a marker before whatever comes first
 
 
 class _NoContinuationError(Exception):
@@ -68,7 +72,6 @@ def biased(bias: Mapping[str, float], made: list[int], frequency: float, presenc
 def stream(choice: Choice) -> Script[bytes]:
     """Returns the events that are left to send."""
     attempts = _Attempts(choice)
-    yield from attempts.replay()
     while not attempts.complete:
         if choice.transcript.overflowed:
             raise cannot_continue(TOO_LONG)
@@ -91,7 +94,7 @@ class _Attempts:
         call = choice.call(without(body, "rid") if self._calls else body, via)
         reader = ChoiceReader(call, choice, start, choice.transcript.pieces())
         reader.optional = bool(choice.transcript)
-        reader.continuable = not obstacle(choice.body)
+        reader.continuable = not obstacle(choice.body) and not _parser_obstacle(choice, True)
         self._calls += 1
         del start  # the transcript is kept compressed while the call runs
         yield reader
@@ -122,17 +125,17 @@ class _Attempts:
             raise _NoContinuationError(why)
         ways = (self._step_back, self._chat) if choice.chat else (self._from_ids, self._from_text)
         for way in ways:
-            if way == self._chat and self._at_its_end():
-                return True
             if not (found := (yield from way(choice.transcript.pieces()))):
                 continue
+            if way == self._chat and self._at_its_end():
+                return True
             body, start, exact = found
             forgets = choice.options.presence_penalty or choice.options.repetition_penalty != 1
             repeatable = choice.options.greedy and start.tokens <= _SHORT
             if (forgets or not exact) and repeatable and (yield from self.replay()):
                 return True
-            running = self._run(body, start)
-            del found, start
+            running = self._run(_packed(body), start)
+            del found, body, start
             if (yield from running):
                 return True
         return False
@@ -231,9 +234,9 @@ class _Attempts:
         A greedy model will take that step again, so it is left to.
         """
         last = pieces[-1].count
-        if not (self._choice.options.greedy and last):
+        if not (self._choice.options.greedy and all(piece.count for piece in pieces)):
             return None
-        kept = [piece for piece in pieces if (piece.count or last) < last]
+        kept = list(takewhile(lambda piece: piece.count != last, pieces))
         while kept and kept[-1].text.endswith(" ") and len(pieces) - len(kept) < _STEPS_BACK:
             kept.pop()  # a space can share its token with the start of the next character
         return (yield from self._chat(kept)) if kept else (self._choice.body, Start(), True)
@@ -246,6 +249,10 @@ class _Attempts:
         texts, state = yield from self._unparsed(prompt, pieces)
         made = yield from tokens.recover(prompt, texts)
         count = pieces[-1].count or len(made or pieces)
+        exact = pieces[-1].count == len(made or ())
+        if pieces[-1].count is None:  # a router dropped the counts, or the API has none
+            pieces[-1].count, choice.tokens_sent = count, count
+            choice.transcript = Transcript(pieces)
 
         messages, prefix = options.messages, ""
         if messages[-1].get("role") == "assistant" and isinstance(messages[-1].get("content"), str):
@@ -262,7 +269,7 @@ class _Attempts:
         elif "input_ids" in body:
             raise _NoContinuationError("its tokens cannot be told from its text")
         body["messages"] = [*messages, {"role": "assistant", "content": prefix + text}]
-        exact = by_ids and len(made or ()) == count and tokens.REPLACEMENT not in "".join(texts)
+        exact &= by_ids and tokens.REPLACEMENT not in "".join(texts)
         return (
             body,
             Start(pieces, count, self._thought(pieces, count), self._answering(pieces)),
@@ -271,16 +278,16 @@ class _Attempts:
 
     def _unparsed(self, prompt: list[int], pieces: list[Piece]) -> Script[tuple[list[str], str]]:
         """The texts with the markers that the reasoning parser took out, and the last marker."""
-        options = self._choice.options
+        choice = self._choice
         thoughts = [piece.text for piece in pieces if piece.reasoning]
         answer = [piece.text for piece in pieces if not piece.reasoning]
-        parser = (yield from ask("/model_info")).get("reasoning_parser")
-        if not (parser and options.separate_reasoning):
+        parser = choice.reasoning_parser = (yield from ask("/model_info")).get("reasoning_parser")
+        # Any parser that passed the very first token on as content will do the same again.
+        idle = not (thoughts or choice.reasoning_tokens) and pieces[0].count == 1
+        if not (parser and choice.options.separate_reasoning) or (idle and parser != _APPENDS):
             return answer, ""
-        if parser not in _MARKERS:
-            raise _NoContinuationError(f"the reasoning parser `{parser}` cannot start midway")
-        if answer and any(_is_strict(tool) for tool in options.tools):
-            raise _NoContinuationError("the grammar of strict tools starts where reasoning ends")
+        if why := _parser_obstacle(choice, bool(answer)):
+            raise _NoContinuationError(why)
         opener, closer = _MARKERS[parser]
         opened = (yield from tokens.ending(prompt)).rstrip().endswith(opener)
         # A model that was asked to reason may have begun with no marker, as a first event of one
@@ -292,8 +299,22 @@ class _Attempts:
         return [*thoughts, *([closer] if thoughts or opened else []), *answer], closer
 
 
-def _is_strict(tool: Json) -> bool:
-    return bool(tool.get("function", {}).get("strict"))
+def _packed(body: Json) -> Json:
+    """The body is kept while its call runs, and ids take a sixth of the memory as JSON."""
+    lists = (key for key in ("prompt", "input_ids") if isinstance(body.get(key), list))
+    return body | {key: msgspec.Raw(msgspec.json.encode(body[key])) for key in lists}
+
+
+def _parser_obstacle(choice: Choice, answering: bool) -> str | None:
+    parser = choice.reasoning_parser
+    if not (choice.chat and parser and choice.options.separate_reasoning):
+        return None
+    if parser not in _MARKERS:
+        return f"the reasoning parser `{parser}` cannot start midway"
+    strict = any(tool.function.get("strict") for tool in choice.options.tools)
+    return (
+        "the grammar of strict tools starts where reasoning ends" if strict and answering else None
+    )
 
 
 def _has_media(messages: list[Json]) -> bool:

@@ -4,7 +4,7 @@ A script is a generator of readers. It goes on when the reader's call is over, f
 and looks at the reader to see how far it came.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 import orjson
@@ -146,6 +146,41 @@ def fetch(call: Call, optional: bool = False) -> Script[bytes]:
 def ask(path: str, body: Json | None = None) -> Script[Any]:
     """A question for any worker's tokenizer."""
     return orjson.loads((yield from fetch(Call(path, body, Via.ANY), optional=True)))
+
+
+class _Filter(Reader):
+    def __init__(self, inner: Reader, change: Callable[[bytes], bytes]) -> None:
+        super().__init__(inner.call)
+        self.optional, self.continuable = inner.optional, inner.continuable
+        self._inner = inner
+        self._change = change
+
+    def feed(self, data: bytes) -> bytes:
+        out = self._inner.feed(data)
+        self._follow()
+        return out and self._change(out)
+
+    def end(self) -> None:
+        self._inner.end()
+        self._follow()
+
+    def fail(self, failure: Broken | Refusal) -> bytes:
+        self._inner.fail(failure)
+        return super().fail(failure)
+
+    def _follow(self) -> None:
+        inner = self._inner
+        self.complete, self.failure, self.diverged = inner.complete, inner.failure, inner.diverged
+        self.interrupted, self.progress = inner.interrupted, inner.progress
+
+
+def filtered(script: Script[bytes], change: Callable[[bytes], bytes]) -> Script[bytes]:
+    """The same script, with what its readers would send put through `change`."""
+    try:
+        while True:
+            yield _Filter(next(script), change)
+    except StopIteration as stop:
+        return bytes(stop.value)
 
 
 class Leg:

@@ -42,8 +42,20 @@ _COUNTS = [
 
 
 class Reply:
-    def __init__(self, path: str, body: Json, *, split: bool, direct: bool) -> None:
-        """`split` and `direct` say which kinds of worker the model has."""
+    def __init__(
+        self,
+        path: str,
+        body: Json,
+        *,
+        split: bool,
+        direct: bool,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        """`split` and `direct` say which kinds of worker the model has.
+
+        With the workers' `reasoning_parser`, a leg knows before any break whether it could go on.
+        """
+        self._reasoning_parser = reasoning_parser
         self.usage = (0, 0)
         self._path = path
         self._choices: list[Choice] = []
@@ -93,7 +105,7 @@ class Reply:
             bodies = [_part(body, 0, 1, listed)]
         identity: Json = {}
         self._choices = [
-            Choice(self._path, each, options, via, index, identity)
+            Choice(self._path, each, options, via, index, identity, self._reasoning_parser)
             for index, each in enumerate(bodies)
         ]
         return [self._serve(choice, scored, divided or count == 1) for choice in self._choices]
@@ -114,7 +126,7 @@ class Reply:
             return body
         if not self._choices:
             self._count(orjson.dumps(self._sent.usage))
-            return b"" if self._path == MESSAGES else DONE
+            return results[0] if self._path == MESSAGES else DONE
         first = self._choices[0]
         usage = _total([choice.usage for choice in self._choices], first.options.n)
         self._count(orjson.dumps(usage))

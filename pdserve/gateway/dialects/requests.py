@@ -51,6 +51,10 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class Tool(msgspec.Struct):
+    function: dict[str, Any] = {}
+
+
 class Options(Streaming):
     """Of a completion or a chat."""
 
@@ -74,7 +78,7 @@ class Options(Streaming):
     continue_final_message: bool = False
     response_format: dict[str, Any] = {}
     messages: list[dict[str, Any]] = []
-    tools: list[dict[str, Any]] = []
+    tools: list[Tool] = []
 
     @property
     def greedy(self) -> bool:

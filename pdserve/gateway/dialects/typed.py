@@ -1,19 +1,20 @@
 """The streams of /v1/responses and /v1/messages, whose events have types and nest.
 
-Neither API takes token ids or a reply's beginning, so a broken stream can only be replayed.
+Neither API takes token ids or a reply's beginning. So a broken stream is replayed, unless it can
+go on as a chat.
 """
 
 from dataclasses import dataclass, field
 
 import orjson
 
-from pdserve.gateway.dialects import failures
-from pdserve.gateway.dialects.calls import Call, Json
+from pdserve.gateway.dialects import failures, messages
+from pdserve.gateway.dialects.calls import MESSAGES, Call, Json
 from pdserve.gateway.dialects.choice import HELD_TOO_MUCH, KEEP_ALIVE, KEEP_ALIVE_EVERY
 from pdserve.gateway.dialects.continuation import TOO_LONG
 from pdserve.gateway.dialects.failures import Broken, Refusal, cannot_continue
 from pdserve.gateway.dialects.leg import EventReader, Script, data_of, event_of
-from pdserve.gateway.dialects.transcript import Overlap, Spool
+from pdserve.gateway.dialects.transcript import Overlap, Piece, Spool, Transcript
 
 _LAST = ("response.completed", "response.incomplete", "message_stop")
 _TOOL_CALLS = ("function_call", "custom_tool_call", "tool_use")
@@ -25,6 +26,8 @@ class Sent:
 
     outline: Spool = field(default_factory=Spool)
     ids: list[str] = field(default_factory=list)
+    transcript: Transcript = field(default_factory=Transcript)  # this and the next of messages
+    block: int = 0
     events: int = 0
     created_at: int | None = None
     usage: Json = field(default_factory=dict)
@@ -75,6 +78,9 @@ class _Reader(EventReader):
         self.complete = kind in _LAST
         if self._held.overflowed:
             return self.fail(Refusal(400, HELD_TOO_MUCH))
+        if key in ("text", "thinking") and not self._calling:
+            self._sent.transcript.add(Piece(key == "thinking", holder[key], None))
+            self._sent.block = document["index"]
         if self.complete or (key and not self._calling):
             return self._release()
         return b"" if len(self._held_outline) % KEEP_ALIVE_EVERY else KEEP_ALIVE
@@ -123,6 +129,17 @@ def stream(call: Call, sent: Sent) -> Script[bytes]:
             return b""
         if sent.outline.overflowed:
             raise cannot_continue(TOO_LONG)
+        if (
+            call.path == MESSAGES
+            and call.body
+            and sent.transcript
+            and not sent.transcript.overflowed
+        ):
+            chat = yield from messages.as_chat(call.body, sent.transcript, sent.usage)
+            if chat:
+                last = yield from messages.resume(chat, sent.block)
+                sent.usage["output_tokens"] = chat.usage["completion_tokens"]
+                return last
         if reader.diverged:
             raise cannot_continue(
                 f"{call.path} cannot start midway, and a second run did not give the same text"

@@ -6,7 +6,7 @@ from pdserve.gateway.dialects import continuation
 from pdserve.gateway.dialects.calls import Call, Json, Via
 from pdserve.gateway.dialects.choice import Choice, joined_scores
 from pdserve.gateway.dialects.failures import Refusal
-from pdserve.gateway.dialects.leg import BodyReader, Reader, Script, data_of, fetch
+from pdserve.gateway.dialects.leg import BodyReader, Script, data_of, fetch, filtered
 from pdserve.gateway.dialects.requests import without
 from pdserve.gateway.dialects.transcript import Spool
 
@@ -52,40 +52,14 @@ def _scored(choice: Choice, body: bytes) -> bytes:
     return orjson.dumps(reply)
 
 
-class _Muted(Reader):
-    """Keeps what another reader would have sent."""
+def _gathered(choice: Choice) -> Script[bytes]:
+    events = Spool()
 
-    def __init__(self, inner: Reader, events: Spool) -> None:
-        super().__init__(inner.call)
-        self.optional = inner.optional
-        self.inner = inner
-        self._events = events
-
-    def feed(self, data: bytes) -> bytes:
-        self._events.write(self.inner.feed(data))
-        self.interrupted, self.progress = self.inner.interrupted, self.inner.progress
-        if self.interrupted:
-            self._follow()
+    def keep(out: bytes) -> bytes:
+        events.write(out)
         return b""
 
-    def end(self) -> None:
-        self.inner.end()
-        self._follow()
-
-    def _follow(self) -> None:
-        inner = self.inner
-        self.complete, self.failure, self.diverged = inner.complete, inner.failure, inner.diverged
-
-
-def _gathered(choice: Choice) -> Script[bytes]:
-    events, script = Spool(), continuation.stream(choice)
-    try:
-        while True:
-            muted = _Muted(next(script), events)
-            yield muted
-            muted.inner.failure = muted.failure
-    except StopIteration as stop:
-        events.write(stop.value)
+    keep((yield from filtered(continuation.stream(choice), keep)))
     if events.overflowed:
         raise Refusal(502, continuation.TOO_LONG, "cannot_continue")
     chunks = map(orjson.loads, filter(None, map(data_of, events.read().split(b"\n\n"))))
