@@ -182,7 +182,7 @@ class Conformance:
 
 
 def assert_streams_survive(url, reference, kill):
-    """`kill` is called once every stream has begun, and returns how many requests it cut."""
+    """`kill` is called once every stream has begun, and returns how many were still running."""
     begun = Barrier(len(STREAMS) + 1, timeout=300)
 
     def read(ask):

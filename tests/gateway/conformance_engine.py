@@ -1,6 +1,6 @@
 """What the gateway assumes of a worker. Both engines run it, so the simulated one cannot drift.
 
-A subclass supplies `pair`: a prefill and a decode that run with `conformance.ARGS`.
+A subclass supplies `deployment`: one prefill and one decode, which run with `conformance.ARGS`.
 """
 
 import json
@@ -39,6 +39,10 @@ def running(worker):
 
 
 class EngineDialects:
+    @pytest.fixture
+    def pair(self, deployment):
+        return deployment.status().workers
+
     def test_a_completion_streams_its_ids_and_goes_on_from_them(self, pair):
         body = {"prompt": PROMPT, "max_tokens": 4, "stream": True, "return_token_ids": True}
         response = both(pair, COMPLETIONS, body)

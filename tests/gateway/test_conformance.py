@@ -1,69 +1,70 @@
-"""The conformance suite on the simulated engine. test_conformance_real.py runs it on SGLang."""
+"""The conformance suite on the simulated engine. tests/real/test_serving.py runs it on SGLang."""
 
+import os
+import signal
 import types
 
 import openai
 import pytest
 from conformance import ARGS, Conformance, assert_streams_survive, client_at, record
-from conformance_engine import EngineDialects
+from conformance_engine import EngineDialects, running
 from rig import Rig
+from support import serve, worker
 
 
 @pytest.fixture(scope="module")
 def undivided(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("direct"), direct=2, args=ARGS) as rig:
-        yield rig
-
-
-@pytest.fixture(scope="module")
-def split(tmp_path_factory):
-    with Rig(tmp_path_factory.mktemp("split"), prefill=1, decode=1, args=ARGS) as rig:
-        yield rig
+    alone = {"prefill": None, "decode": None, "direct": {"count": 2}}
+    with serve(tmp_path_factory.mktemp("direct"), args=ARGS, **alone) as deployment:
+        yield deployment
 
 
 @pytest.fixture(scope="module")
 def reference(undivided):
-    return record(undivided.workers["direct-0"].url)
+    return record(worker(undivided, "direct-0").url)
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("split"), args=ARGS) as deployment:
+        yield deployment
 
 
 class TestOnDirectWorkers(Conformance):
     @pytest.fixture
     def deployment(self, undivided):
-        return types.SimpleNamespace(router_url=undivided.url)
+        return undivided
 
 
 class TestOnASplit(Conformance):
-    @pytest.fixture(scope="class", params=[None, "smg", "sglang-router"])
-    @staticmethod
-    def deployment(request, split):
-        if request.param:
-            split.start_router(request.param)
-        yield types.SimpleNamespace(router_url=split.url)
-        if request.param:
-            split.publish(router=None)
-            split.kill("router")
-
     def test_what_it_cannot_do_is_refused_at_once(self, client):
         with pytest.raises(openai.BadRequestError, match="needs an undivided worker"):
             client.embeddings.create(model="tiny", input="one")
 
 
-class TestTheEngine(EngineDialects):
-    @pytest.fixture
-    def pair(self, split):
-        return split.workers["prefill-0"], split.workers["decode-0"]
+class TestThroughARouter(Conformance):
+    @pytest.fixture(scope="class", params=["smg", "sglang-router"])
+    @staticmethod
+    def deployment(request, tmp_path_factory):
+        with Rig(tmp_path_factory.mktemp("routed"), prefill=1, decode=1, args=ARGS) as rig:
+            rig.start_router(request.param)
+            yield types.SimpleNamespace(router_url=rig.url)
+
+
+class TestDialects(EngineDialects):
+    pass
 
 
 def test_streams_survive_their_decode(tmp_path, reference):
-    with Rig(tmp_path, prefill=1, decode=1, args=[*ARGS, "--sim-step-ms", "40"]) as rig:
+    with serve(tmp_path, args=[*ARGS, "--sim-step-ms", "40"]) as deployment:
 
         def kill():
-            cut = rig.running("decode-0")
-            rig.kill("decode-0")
-            rig.start("decode-0")
+            decode = worker(deployment, "decode-0")
+            cut = running(decode)
+            os.kill(decode.pid, signal.SIGKILL)
             return cut
 
-        assert_streams_survive(rig.url, reference, kill)
+        assert_streams_survive(deployment.router_url, reference, kill)
 
 
 def test_a_prompt_can_kill_its_worker(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from pdserve.child.simulated import tokens
-from pdserve.child.simulated.sequence import Json, Parser, Scored, Sequence, Step
+from pdserve.child.simulated.sequence import ChatParser, Increment, Json, Scored, Sequence
 
 DONE = b"data: [DONE]\n\n"
 
@@ -82,7 +82,7 @@ class Native:
     def opening(self) -> bytes:
         return b""
 
-    def events(self, sequence: Sequence, step: Step) -> bytes:
+    def events(self, sequence: Sequence, step: Increment) -> bytes:
         index = {"index": sequence.index} if len(self.sequences) > 1 else {}
         return event(self._so_far(sequence) | index)
 
@@ -130,7 +130,7 @@ class Completion(Native):
         finish = finish or {}
         return {"finish_reason": finish.get("type"), "matched_stop": finish.get("matched")}
 
-    def _choice(self, sequence: Sequence, step: Step) -> Json:
+    def _choice(self, sequence: Sequence, step: Increment) -> Json:
         body, text, scored = self.body, step.text, step.scored
         if step.first and body.get("echo"):
             given = body["prompt"]
@@ -161,12 +161,12 @@ class Completion(Native):
 
     def whole(self) -> Json:
         choices = [
-            self._choice(each, Step(each.text, each.scored, True)) for each in self.sequences
+            self._choice(each, Increment(each.text, each.scored, True)) for each in self.sequences
         ]
         usage = {"usage": self._usage(*self.sequences), "system_fingerprint": "simulated"}
         return self._reply(self.kind, choices) | usage
 
-    def events(self, sequence: Sequence, step: Step) -> bytes:
+    def events(self, sequence: Sequence, step: Increment) -> bytes:
         usage = self._usage(sequence) if self._option("continuous_usage_stats") else None
         return event(self._reply(self.kind, [self._choice(sequence, step)]) | {"usage": usage})
 
@@ -230,13 +230,13 @@ class Chat(Completion):
         count = body.get("max_completion_tokens") or body.get("max_tokens") or 128 - begun
         return prompts, body, count
 
-    def _parser(self) -> Parser:
+    def _parser(self) -> ChatParser:
         begun = _begun(self.body) or ""
         reasoning = (self._reasons or "<think>" in begun) and "</think>" not in begun
         separates = self.settings.reasoning_parser and self.body.get("separate_reasoning", True)
-        return Parser(reasoning if separates else None, _tool(self.body, self.settings))
+        return ChatParser(reasoning if separates else None, _tool(self.body, self.settings))
 
-    def _note(self, sequence: Sequence, step: Step) -> None:
+    def _note(self, sequence: Sequence, step: Increment) -> None:
         for place, (token, _) in enumerate(step.scored, len(sequence.scored) - len(step.scored)):
             if token == tokens.THOUGHT:
                 self._thoughts[sequence.index] = place + 1
@@ -253,12 +253,12 @@ class Chat(Completion):
         ]
         return {"content": [entry | {"top_logprobs": []} for entry in entries]}
 
-    def _finish(self, sequence: Sequence, parser: Parser) -> Json:
+    def _finish(self, sequence: Sequence, parser: ChatParser) -> Json:
         ending = self._ending(sequence.finish)
         called = parser.called and ending["finish_reason"] == "stop"
         return ending | {"finish_reason": "tool_calls"} if called else ending
 
-    def _choice(self, sequence: Sequence, step: Step) -> Json:
+    def _choice(self, sequence: Sequence, step: Increment) -> Json:
         self._note(sequence, step)
         parser, parts = (
             self._parser(),
@@ -279,7 +279,7 @@ class Chat(Completion):
             self.chunk_kind, [choice | {"logprobs": None} | self._ending(None) | more]
         )
 
-    def events(self, sequence: Sequence, step: Step) -> bytes:
+    def events(self, sequence: Sequence, step: Increment) -> bytes:
         self._note(sequence, step)
         deltas = [_delta(*part) for part in self._parsers[sequence.index].parse(step.text)]
         scores = self._scores(step.scored)

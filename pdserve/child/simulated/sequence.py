@@ -14,7 +14,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
-class Step:
+class Increment:
     """What is new since the last one."""
 
     text: str
@@ -45,7 +45,7 @@ class Sequence:
     def made(self) -> list[int]:
         return [token for token, _ in self.scored]
 
-    def add(self, token: int, logprob: float, flush: bool = True) -> Step | None:
+    def add(self, token: int, logprob: float, flush: bool = True) -> Increment | None:
         """None while the text could be the start of a stop string."""
         self.scored.append((token, logprob))
         self._unread.append(token)
@@ -58,7 +58,7 @@ class Sequence:
             self.finish = {"type": "length", "length": len(self.scored)}
         elif not flush or any(tail.endswith(start) for start in self._stop_starts()):
             return None
-        step = Step(self._read(matched), self.scored[self._sent :], not self._sent)
+        step = Increment(self._read(matched), self.scored[self._sent :], not self._sent)
         self.text, self._sent = self.text + step.text, len(self.scored)
         return step
 
@@ -90,7 +90,7 @@ class Sequence:
         return scores
 
 
-class Parser:
+class ChatParser:
     """Divides a chat's text into reasoning, content, and the name and arguments of a tool call."""
 
     def __init__(self, reasoning: bool | None, tool: str | None) -> None:

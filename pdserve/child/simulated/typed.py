@@ -7,7 +7,7 @@ from typing import Any
 
 from pdserve.child.simulated import dialects
 from pdserve.child.simulated.dialects import DONE, Chat, Native
-from pdserve.child.simulated.sequence import Json, Sequence, Step
+from pdserve.child.simulated.sequence import Increment, Json, Sequence
 
 _BLOCKS = {"reasoning": "thinking", "content": "text", "arguments": "input_json"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -55,7 +55,7 @@ class Messages(Chat):
     def _close(self) -> bytes:
         return _event("content_block_stop", index=len(self._blocks) - 1) if self._blocks else b""
 
-    def events(self, sequence: Sequence, step: Step) -> bytes:
+    def events(self, sequence: Sequence, step: Increment) -> bytes:
         out = _event("message_start", message=self._message([], 0)) if step.first else b""
         for kind, text in self._parsers[0].parse(step.text):
             if kind != "arguments" and self._blocks[-1:] != [kind]:
@@ -120,7 +120,7 @@ class Responses(Chat):
         response = self._response("in_progress")
         return b"".join(self._next(kind, response=response) for kind in ("created", "in_progress"))
 
-    def events(self, sequence: Sequence, step: Step) -> bytes:
+    def events(self, sequence: Sequence, step: Increment) -> bytes:
         out = b""
         if step.first:
             out += self._next("output_item.added", output_index=0, item=self._item("in_progress"))

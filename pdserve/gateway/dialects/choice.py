@@ -10,7 +10,7 @@ from pdserve.gateway.dialects import failures
 from pdserve.gateway.dialects.calls import CHAT, Call, Json, Via
 from pdserve.gateway.dialects.failures import Broken, Refusal
 from pdserve.gateway.dialects.leg import EventReader, data_of, event_of
-from pdserve.gateway.dialects.requests import Options
+from pdserve.gateway.dialects.requests import ChoiceOptions
 from pdserve.gateway.dialects.transcript import Overlap, Piece, Spool, Transcript, text_of
 
 # Nearly every event is some text and nothing else, in one of these forms. Matching it costs a
@@ -41,7 +41,7 @@ HELD_TOO_MUCH = "the tool call is too long to hold back: ask for fewer tokens"
 class Choice:
     path: str
     body: Json
-    options: Options
+    options: ChoiceOptions
     via: Via
     index: int = 0
     identity: Json = field(default_factory=dict)  # id, created and model, which all choices share
@@ -67,7 +67,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Start:
+class Resumption:
     """The point of a choice from which a call generates."""
 
     kept: list[Piece] = field(default_factory=list)
@@ -77,11 +77,11 @@ class Start:
 
 
 class ChoiceReader(EventReader):
-    def __init__(self, call: Call, choice: Choice, start: Start, sent: list[Piece]) -> None:
+    def __init__(self, call: Call, choice: Choice, start: Resumption, sent: list[Piece]) -> None:
         super().__init__(call)
         self._choice = choice
         self._continued = start.tokens > 0
-        self._start = Start([], start.tokens, start.reasoning_tokens, start.answering)
+        self._start = Resumption([], start.tokens, start.reasoning_tokens, start.answering)
         self._tokens = start.tokens
         # It becomes the choice's once this call has caught up with the client.
         self._transcript = Transcript(start.kept)

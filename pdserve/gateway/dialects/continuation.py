@@ -14,7 +14,7 @@ import msgspec
 
 from pdserve.gateway.dialects import tokens
 from pdserve.gateway.dialects.calls import Json, Via
-from pdserve.gateway.dialects.choice import Choice, ChoiceReader, Start, usage_of
+from pdserve.gateway.dialects.choice import Choice, ChoiceReader, Resumption, usage_of
 from pdserve.gateway.dialects.failures import Refusal, cannot_continue
 from pdserve.gateway.dialects.leg import Script, ask, event_of
 from pdserve.gateway.dialects.requests import without
@@ -87,7 +87,7 @@ class _Attempts:
         self._calls = 0
         self._replay_diverged = False
 
-    def _run(self, body: Json, start: Start, via: Via = Via.PAIR) -> Script[bool]:
+    def _run(self, body: Json, start: Resumption, via: Via = Via.PAIR) -> Script[bool]:
         """False if this way leads nowhere."""
         choice = self._choice
         # A worker refuses an id that it may still be busy with.
@@ -104,7 +104,9 @@ class _Attempts:
     def replay(self) -> Script[bool]:
         choice = self._choice
         if not self._replay_diverged:
-            self._replay_diverged = not (yield from self._run(choice.body, Start(), choice.via))
+            self._replay_diverged = not (
+                yield from self._run(choice.body, Resumption(), choice.via)
+            )
         return not self._replay_diverged
 
     def resume(self) -> Script[None]:
@@ -202,18 +204,18 @@ class _Attempts:
             raise _NoContinuationError("the worker's completion template changed the prompt")
         return prompt
 
-    def _from_ids(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool] | None]:
+    def _from_ids(self, pieces: list[Piece]) -> Script[tuple[Json, Resumption, bool] | None]:
         if any(piece.ids is None for piece in pieces):
             return None
         prompt = yield from self._completion_prompt()
         made = [token for piece in pieces for token in piece.ids or ()]
         count = yield from tokens.last_whole(prompt, made, [p.count or 0 for p in pieces])
         if not count:
-            return self._choice.body, Start(), True
+            return self._choice.body, Resumption(), True
         body = self._remaining(made[:count], count) | {"prompt": prompt + made[:count]}
-        return body, Start([p for p in pieces if (p.count or 0) <= count], count), True
+        return body, Resumption([p for p in pieces if (p.count or 0) <= count], count), True
 
-    def _from_text(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool] | None]:
+    def _from_text(self, pieces: list[Piece]) -> Script[tuple[Json, Resumption, bool] | None]:
         """For a completion whose last token had both text and the start of a character."""
         prompt = yield from self._completion_prompt()
         texts = [piece.text for piece in pieces]
@@ -226,9 +228,9 @@ class _Attempts:
             return None
         count = pieces[-1].count or len(made)
         body = self._remaining(made, count) | {"prompt": prompt + made}
-        return body, Start([*pieces, Piece(False, "", count)], count), False
+        return body, Resumption([*pieces, Piece(False, "", count)], count), False
 
-    def _step_back(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool] | None]:
+    def _step_back(self, pieces: list[Piece]) -> Script[tuple[Json, Resumption, bool] | None]:
         """A chat's last step may have had tokens whose text was yet to come, or the reply's end.
 
         A greedy model will take that step again, so it is left to.
@@ -239,9 +241,9 @@ class _Attempts:
         kept = list(takewhile(lambda piece: piece.count != last, pieces))
         while kept and kept[-1].text.endswith(" ") and len(pieces) - len(kept) < _STEPS_BACK:
             kept.pop()  # a space can share its token with the start of the next character
-        return (yield from self._chat(kept)) if kept else (self._choice.body, Start(), True)
+        return (yield from self._chat(kept)) if kept else (self._choice.body, Resumption(), True)
 
-    def _chat(self, pieces: list[Piece]) -> Script[tuple[Json, Start, bool]]:
+    def _chat(self, pieces: list[Piece]) -> Script[tuple[Json, Resumption, bool]]:
         """SGLang streams no ids for a chat, but each event counts the tokens so far."""
         choice, options = self._choice, self._choice.options
         question = without(choice.body, "stream", "stream_options")
@@ -272,7 +274,7 @@ class _Attempts:
         exact &= by_ids and tokens.REPLACEMENT not in "".join(texts)
         return (
             body,
-            Start(pieces, count, self._thought(pieces, count), self._answering(pieces)),
+            Resumption(pieces, count, self._thought(pieces, count), self._answering(pieces)),
             exact,
         )
 

@@ -14,7 +14,7 @@ from pdserve.gateway.dialects.calls import CHAT, Json, Via
 from pdserve.gateway.dialects.choice import KEEP_ALIVE, Choice
 from pdserve.gateway.dialects.failures import Refusal
 from pdserve.gateway.dialects.leg import MISSHAPEN, Script, data_of, event_of, filtered
-from pdserve.gateway.dialects.requests import Options, read
+from pdserve.gateway.dialects.requests import ChoiceOptions, read
 from pdserve.gateway.dialects.transcript import Transcript
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
@@ -93,7 +93,9 @@ def as_chat(body: Json, transcript: Transcript, usage: Json) -> Script[Choice | 
         try:
             chat = _chat(body, own_field)
             if len((yield from tokens.tokenize(chat))) == count:
-                choice = Choice(CHAT, chat, read(chat, Options), Via.PAIR, transcript=transcript)
+                choice = Choice(
+                    CHAT, chat, read(chat, ChoiceOptions), Via.PAIR, transcript=transcript
+                )
                 choice.opened, choice.prompt_tokens = True, count
                 return choice
         except (Refusal, *MISSHAPEN):

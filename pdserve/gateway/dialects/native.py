@@ -12,7 +12,7 @@ _MEDIA = ("image_data", "video_data", "audio_data", "input_embeds")
 _INCREMENTAL = "the worker runs with --incremental-streaming-output"
 
 
-class _Reader(EventReader):
+class _NativeReader(EventReader):
     def __init__(self, call: Call, sent: Json | None, kept: int, said: str, scores: Json) -> None:
         """`kept` tokens of the event `sent` are in this call's prompt, and `said` is their text."""
         super().__init__(call)
@@ -144,7 +144,7 @@ def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
     if _is_batch(body):
         return (yield from _batch(call))
     [scores] = (yield from _prompt_scores(body, split)) or [{}]
-    reader, last = _Reader(call, None, 0, "", scores), b""
+    reader, last = _NativeReader(call, None, 0, "", scores), b""
     [sampling] = samplings(body)
     why = continuation.obstacle(body.get("sampling_params", {})) or continuation.obstacle(body)
     if any(map(body.get, _MEDIA)):
@@ -171,7 +171,7 @@ def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
             except Refusal as refusal:
                 why = f"the worker cannot tokenize it ({refusal.message})"
         why = why if kept or why or not sent else "its text ends inside a character"
-        reader = _Reader(Call(GENERATE, asked, via or Via.PAIR), sent, kept, said, scores)
+        reader = _NativeReader(Call(GENERATE, asked, via or Via.PAIR), sent, kept, said, scores)
 
 
 def _continued(body: Json, sampling: Sampling, made: list[int]) -> Script[tuple[Json, int]]:

@@ -19,7 +19,7 @@ from pdserve.gateway.dialects.calls import (
 from pdserve.gateway.dialects.choice import Choice
 from pdserve.gateway.dialects.failures import TYPES, Refusal
 from pdserve.gateway.dialects.leg import DONE, Leg, Script, event_of, fetch
-from pdserve.gateway.dialects.requests import Options, Streaming, cleaned, read
+from pdserve.gateway.dialects.requests import ChoiceOptions, Streaming, cleaned, read
 
 MAX_CHOICES = 1024
 _TOKENIZER = (
@@ -87,7 +87,7 @@ class Reply:
 
         It also lets each choice of a stream break, and go on, by itself.
         """
-        options = read(body, Options)
+        options = read(body, ChoiceOptions)
         prompt = body.get("prompt") if self._path == COMPLETIONS else None
         listed = isinstance(prompt, list) and any(isinstance(p, str | list) for p in prompt[:1])
         prompts: Any = prompt if listed else [prompt]

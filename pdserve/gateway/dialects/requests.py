@@ -55,7 +55,7 @@ class Tool(msgspec.Struct):
     function: dict[str, Any] = {}
 
 
-class Options(Streaming):
+class ChoiceOptions(Streaming):
     """Of a completion or a chat."""
 
     n: _Count = 1

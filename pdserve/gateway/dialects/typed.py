@@ -33,7 +33,7 @@ class Sent:
     usage: Json = field(default_factory=dict)
 
 
-class _Reader(EventReader):
+class _TypedReader(EventReader):
     def __init__(self, call: Call, sent: Sent) -> None:
         super().__init__(call)
         self.continuable = False
@@ -123,7 +123,7 @@ def _text_in(document: Json) -> tuple[Json, str | None]:
 
 def stream(call: Call, sent: Sent) -> Script[bytes]:
     while True:
-        reader = _Reader(call, sent)
+        reader = _TypedReader(call, sent)
         yield reader
         if reader.complete:
             return b""
