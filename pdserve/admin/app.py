@@ -1,6 +1,6 @@
 """The admin API as one application."""
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
@@ -10,14 +10,15 @@ from pdserve._version import __version__
 from pdserve.admin import wire
 from pdserve.admin.dashboard.sessions import Sessions
 from pdserve.admin.guard import Guard
-from pdserve.admin.routes import dashboard, deployment, metrics
+from pdserve.admin.routes import batches, dashboard, deployment, metrics
+from pdserve.batch.service import Service
 from pdserve.errors import PdserveError, UsageError
 from pdserve.supervisor.loop import Loop
 
 _PUBLIC = ("/docs", "/openapi.json", *dashboard.PUBLIC)
 
 
-def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> ASGIApp:
+def build(loop: Loop, token: str, jobs: Service, *, own_process: bool) -> ASGIApp:
     app = FastAPI(
         title="pdserve",
         version=__version__,
@@ -26,7 +27,7 @@ def build(loop: Loop, token: str, batches: APIRouter, *, own_process: bool) -> A
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.include_router(deployment.router(loop, own_process=own_process))
-    app.include_router(batches)
+    app.include_router(batches.router(jobs))
     app.include_router(metrics.router(loop))
     sessions = Sessions()
     app.include_router(dashboard.router(loop, sessions))

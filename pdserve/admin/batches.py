@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pdserve.batch.api import Service
+from pdserve.batch.service import Service
 from pdserve.supervisor.loop import Loop
 from pdserve.topology.ids import ROUTER
 

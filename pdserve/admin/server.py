@@ -68,7 +68,7 @@ async def _serve(
 
     jobs = batches.service(loop)
     config = uvicorn.Config(
-        app.build(loop, secret, jobs.router, own_process=own_process),
+        app.build(loop, secret, jobs, own_process=own_process),
         http="h11",
         ws="none",
         lifespan="off",
