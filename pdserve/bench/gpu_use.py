@@ -2,12 +2,10 @@
 
 import contextlib
 import statistics
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
-import pynvml
-
-from pdserve.host import discovery
+from pdserve.host import discovery, nvml
 from pdserve.host.inventory import Gpu
 
 _EVERY = 0.5
@@ -26,37 +24,26 @@ class GpuUse:
 
     def __init__(self, ids: Collection[int] | None) -> None:
         self._ids = ids
-        self._cards: list[tuple[Gpu, Any, list[Sample]]] = []
+        self._cards: list[tuple[Gpu, Callable[[], nvml.Utilization], list[Sample]]] = []
         self._due, self._every = 0.0, _EVERY
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if self._ids is None or self._ids:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlInit()
-                self._stack.callback(pynvml.nvmlShutdown)
-                for gpu in discovery.discover().gpus:
-                    if gpu.uuid and (self._ids is None or gpu.id in self._ids):
-                        self._cards.append((gpu, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid), []))
+            ours = (g for g in discovery.discover().gpus if self._ids is None or g.id in self._ids)
+            gpus = {gpu.uuid: gpu for gpu in ours if gpu.uuid}
+            meters = self._stack.enter_context(nvml.meters(gpus))
+            self._cards = [(gpus[uuid], read, []) for uuid, read in meters.items()]
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(pynvml.NVMLError):
-            self._stack.close()
+        self._stack.close()
 
     def sample(self, at: float) -> None:
         if at < self._due:
             return
-        for _, handle, samples in self._cards:
-            # A MIG instance has no utilisation, and some cards have no power meter.
-            percent = memory = watts = None
-            with contextlib.suppress(pynvml.NVMLError):
-                percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-            with contextlib.suppress(pynvml.NVMLError):
-                memory = pynvml.nvmlDeviceGetMemoryInfo(handle).used
-            with contextlib.suppress(pynvml.NVMLError):
-                watts = pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
-            samples.append(Sample(at, percent, memory, watts))
+        for _, read, samples in self._cards:
+            samples.append(Sample(at, *read()))
         if any(len(samples) > _MOST_SAMPLES for *_, samples in self._cards):
             self._every *= 2
             for *_, samples in self._cards:

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -70,6 +71,38 @@ def uuids() -> dict[str, list[str]] | None:
     except pynvml.NVMLError:
         return None
     return found
+
+
+class Utilization(NamedTuple):
+    """A MIG instance has no percentage, and some cards have no power meter."""
+
+    percent: float | None
+    memory_bytes: float | None
+    watts: float | None
+
+
+@contextlib.contextmanager
+def meters(wanted: Iterable[str]) -> Iterator[dict[str, Callable[[], Utilization]]]:
+    """A function that reads each GPU, by its UUID. There are none without a driver."""
+    found: dict[str, Callable[[], Utilization]] = {}
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(pynvml.NVMLError):
+            stack.enter_context(_session())
+            for uuid in wanted:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                found[uuid] = functools.partial(_utilization, handle)
+        yield found
+
+
+def _utilization(handle: Any) -> Utilization:
+    percent = memory = watts = None
+    with contextlib.suppress(pynvml.NVMLError):
+        percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    with contextlib.suppress(pynvml.NVMLError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    with contextlib.suppress(pynvml.NVMLError):
+        watts = pynvml.nvmlDeviceGetPowerUsage(handle) / 1000
+    return Utilization(percent, memory, watts)
 
 
 @contextlib.contextmanager
