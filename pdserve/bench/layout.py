@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, Self
 
-ROLES = ("prefill", "decode", "direct")
+from pdserve.topology.roles import Role
 
 
 class Group(NamedTuple):
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, workers: Sequence[_Worker]) -> Self:
-        sizes = ([len(each.gpu_ids) for each in workers if each.role == role] for role in ROLES)
+        sizes = ([len(each.gpu_ids) for each in workers if each.role == role] for role in Role)
         return cls(*(Group(len(tps), max(tps, default=1)) for tps in sizes))
 
     @property
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return self.prefill.workers > 0
 
     def roles(self) -> dict[str, Group]:
-        return dict(zip(ROLES, self, strict=True))
+        return {role.value: getattr(self, role) for role in Role}
 
     def __str__(self) -> str:
         """As in `2 prefill + 3 decode (TP 2)`."""

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pdserve.bench.layout import ROLES, Group, Layout
+from pdserve.bench.layout import Group, Layout
+from pdserve.topology.roles import Role
 
 Keys = dict[str, Any]
 
@@ -17,8 +18,8 @@ def undivided(layout: Layout, gpus: int) -> Layout:
 
 def reshaped(keys: Keys, layout: Layout, gpu_ids: Sequence[int] = ()) -> Keys:
     """A topology file's keys with other workers, on `gpu_ids` if given."""
-    had = {role: keys[role] for role in ROLES if role in keys}
-    result = {key: value for key, value in keys.items() if key not in (*ROLES, "rebalance")}
+    had = {role: keys[role] for role in map(str, Role) if role in keys}
+    result = {key: value for key, value in keys.items() if key not in (*Role, "rebalance")}
     free = list(gpu_ids)
     for role, (count, tp) in layout.roles().items():
         if not count:

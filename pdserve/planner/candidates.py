@@ -13,7 +13,7 @@ from pdserve.planner.roofline import FITTED
 from pdserve.sizing import staging
 from pdserve.sizing.fit import auto_ep, tp_problem
 from pdserve.sizing.shape import Shape
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 MAX_HOSTS = 32
 _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets

@@ -13,7 +13,7 @@ from pdserve.host.inventory import Gpu, Inventory, Link
 from pdserve.planner import cards
 from pdserve.planner.cards import Card, Speeds
 from pdserve.sizing.config import printable
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 MAX_CARDS = 72  # the largest NVLink domain
 

@@ -13,6 +13,7 @@ from pdserve.planner.demand import MAX_TOKENS
 from pdserve.planner.machine import MAX_CARDS, Pool
 from pdserve.planner.options import Layout
 from pdserve.sizing.shape import Shape
+from pdserve.topology.roles import SIDES, Role
 
 _READ_LIMIT = 1 << 20
 
@@ -49,11 +50,11 @@ def recorded() -> list[Measurement]:
 def _parsed(row: Any) -> Measurement:
     names = ("input_len", "output_len", "concurrency", "ttft_ms", "tpot_ms")
     numbers = {name: row[name] for name in names}
-    pairs = (row[role] or (0, 1) for role in ("prefill", "decode", "direct"))
+    pairs = (row[role] or (0, 1) for role in Role)
     layout = Layout(*((count, tp) for count, tp in pairs))
     whole = all(type(n) is int and n > 0 for role in layout.roles.values() for n in role)
     # Which kind of worker served a request of a mixed deployment is not known.
-    unmixed = list(layout.roles) in (["prefill", "decode"], ["direct"])
+    unmixed = list(layout.roles) in (list(SIDES), [Role.DIRECT])
     sound = all(0 < number < MAX_TOKENS for number in numbers.values())
     if not (row["format"] == 1 and whole and unmixed and sound and layout.gpus <= MAX_CARDS):
         raise ValueError

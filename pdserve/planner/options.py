@@ -8,7 +8,7 @@ from pdserve.planner.demand import Demand
 from pdserve.planner.machine import Interconnect, Pool
 from pdserve.sizing.fit import Fit
 from pdserve.sizing.shape import Shape
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 Kind = Literal["one card", "several cards", "replicas", "split", "cpu", "several hosts"]
 _NONE = (0, 1)

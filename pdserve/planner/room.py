@@ -12,7 +12,7 @@ from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
 from pdserve.sizing.support import card_problem
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _CPU_SHARE = 0.75  # the rest is for SGLang's processes, activations and the host itself

@@ -7,7 +7,7 @@ from pdserve.errors import UsageError
 from pdserve.sizing import quantization as quantizations
 from pdserve.sizing import resolution
 from pdserve.sizing.shape import Shape
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 _MIB = 1 << 20
 _CUDA_CONTEXT = 800 * _MIB  # gone before SGLang first measures free memory

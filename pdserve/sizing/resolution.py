@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from pdserve.sizing.capability import BLACKWELL, Capability
 from pdserve.sizing.shape import Shape
-from pdserve.topology.model import Role
 from pdserve.topology.reserved import number_of, uses_dp_attention, value_of
+from pdserve.topology.roles import Role
 
 # The token counts of a prefill's CUDA graphs, as (first, last, step). Then every 512th follows.
 _GRAPH_SIZES = ((4, 32, 4), (48, 256, 16), (288, 512, 32), (576, 1024, 64), (1280, 4096, 256))

@@ -11,7 +11,7 @@ from pdserve.sizing import fit, resolution
 from pdserve.sizing.capability import Capability
 from pdserve.sizing.shape import Shape
 from pdserve.topology import reserved
-from pdserve.topology.model import Role
+from pdserve.topology.roles import Role
 
 VARIABLE = reserved.STAGING_VARIABLE
 
