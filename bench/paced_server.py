@@ -9,7 +9,7 @@ import socket
 import time
 
 import httptools
-import orjson
+import msgspec
 
 MODEL = "paced"
 
@@ -21,7 +21,9 @@ def _chunk(body):
 def _event(choices, usage=None):
     """As SGLang's are."""
     chunk = {"id": "0" * 32, "object": "text_completion", "created": 1700000000, "model": MODEL}
-    return _chunk(b"data: %b\n\n" % orjson.dumps(chunk | {"choices": choices, "usage": usage}))
+    return _chunk(
+        b"data: %b\n\n" % msgspec.json.encode(chunk | {"choices": choices, "usage": usage})
+    )
 
 
 def _token(reason):
@@ -49,7 +51,7 @@ class _Peer:
                 b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
             )
             return self.send(head % len(_MODELS) + _MODELS)
-        asked = orjson.loads(body)
+        asked = msgspec.json.decode(body)
         self.arrived, self.sent = time.monotonic(), 0
         self.wanted = asked.get("max_tokens") or asked.get("max_completion_tokens") or 16
         self.ending = _LAST + _END

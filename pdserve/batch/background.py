@@ -15,9 +15,7 @@ import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
-import orjson
-
-from pdserve.batch import job
+from pdserve.batch import codec, job
 from pdserve.batch.feed import Feed
 from pdserve.batch.journal import Journal
 from pdserve.batch.places import Place
@@ -133,7 +131,7 @@ class _Task:
             files = {}
             for _, data in self._journal.in_order(rows):
                 for line in data.splitlines(keepends=True):
-                    result = orjson.loads(line)
+                    result = codec.decode(line)
                     if (failed := result["error"] is not None) not in files:
                         self._files.make_room(ids[failed])
                         place = Place.at(str(self._files.content(ids[failed])))

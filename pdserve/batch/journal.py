@@ -12,8 +12,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import orjson
+import msgspec
 
+from pdserve.batch import codec
 from pdserve.batch.places import Place, StoreError
 from pdserve.batch.rows import Result, describe_first_error
 from pdserve.errors import PdserveError, UsageError
@@ -101,7 +102,7 @@ class Journal:
 
     def _stored(self) -> dict[str, Any]:
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            stored: dict[str, Any] = orjson.loads((self.folder / _MANIFEST).read())
+            stored: dict[str, Any] = codec.decode((self.folder / _MANIFEST).read())
             if stored["format"] == 1 and stored["digest"] and isinstance(stored["labels"], dict):
                 return stored
         raise UsageError(
@@ -126,7 +127,7 @@ class Journal:
         self._save()
 
     def _save(self) -> None:
-        (self.folder / _MANIFEST).write(orjson.dumps(self._manifest, option=orjson.OPT_INDENT_2))
+        (self.folder / _MANIFEST).write(msgspec.json.format(codec.encode(self._manifest)))
 
     def store(self, first: int, results: Sequence[Result]) -> Span:
         span = Span(first, first + len(results), sum(result.failed for result in results))
@@ -175,7 +176,7 @@ class Journal:
         summary = self._manifest["summary"] | {"labels": self.labels}
         if self.labels:
             record = self._manifest | {"summary": summary}
-            self.output.suffixed(".job.json").write(orjson.dumps(record))
+            self.output.suffixed(".job.json").write(codec.encode(record))
         self._clear()
         return dict(summary)
 

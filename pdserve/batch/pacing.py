@@ -2,9 +2,11 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
+
+from pdserve.engine.loads import SchedulerLoad
 
 FIRST = 32
 MOST = 8192
@@ -22,23 +24,15 @@ class Load:
     beats: tuple[float, ...]  # each changes when its scheduler reports anew
 
     @classmethod
-    def of(cls, entries: Iterable[Mapping[str, Any]]) -> Self:
-        ranks = list(entries)
-
-        def total(section: str, key: str) -> int:
-            return sum(int((rank.get(section) or {}).get(key, 0)) for rank in ranks)
-
-        # Not `num_waiting_reqs`, which counts requests that only wait for their KV to arrive.
-        queued = total("queues", "waiting") + total("queues", "retracted")
-        queued += total("disaggregation", "decode_prealloc_queue_reqs")
-        decoding = [r for r in ranks if (r.get("disaggregation") or {}).get("mode") != "prefill"]
+    def of(cls, schedulers: Sequence[SchedulerLoad]) -> Self:
+        decoding = [each for each in schedulers if not each.only_prefills]
         return cls(
-            ranks=len(ranks),
-            running=sum(int(rank.get("num_running_reqs", 0)) for rank in decoding),
-            queued=queued,
-            room=sum(int(rank.get("max_running_requests", 0)) for rank in decoding),
-            memory=max(float(rank.get("token_usage", 0)) for rank in ranks),
-            beats=tuple(float(rank["timestamp"]) for rank in ranks),
+            ranks=len(schedulers),
+            running=sum(each.running for each in decoding),
+            queued=sum(each.queued for each in schedulers),
+            room=sum(each.capacity for each in decoding),
+            memory=max(each.kv_use for each in schedulers),
+            beats=tuple(each.beat for each in schedulers),
         )
 
 

@@ -3,14 +3,13 @@
 import csv
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
-import orjson
-
+from pdserve import delimited, encoding
+from pdserve.batch import codec
 from pdserve.batch.places import Place
 from pdserve.batch.rows import Request, RowError, Template
 
@@ -19,8 +18,8 @@ FORMATS = ("jsonl", "csv", "text")
 
 _BY_ENDING = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv"}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_BYTE = re.compile(r"\(byte (\d+)\)")  # where msgspec says that an error is
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second is what a byte that is not UTF-8 becomes
-_TITLE_LINES = 20  # how far down a table's header may be
 
 Rows = Iterator[tuple[int, object]]  # a line number, and a row or a `RowError`
 
@@ -38,10 +37,10 @@ class Source:
     def __iter__(self) -> Iterator[tuple[int, Request | RowError]]:
         """Each row that is not empty, with the number of the line that it begins on."""
         with self.place.reading() as file:
-            encoding = json.detect_encoding(file.read(4))
+            charset = encoding.detect(file.read(4))
         with (
             self.place.reading() as file,
-            io.TextIOWrapper(file, encoding, "surrogateescape") as text,
+            io.TextIOWrapper(file, charset, "surrogateescape") as text,
         ):
             try:
                 for number, (line, row) in enumerate(self._rows(_lines(text)), 1):
@@ -56,7 +55,7 @@ class Source:
             return error
 
     def _rows(self, lines: Iterator[str]) -> Rows:
-        head = list(itertools.islice(lines, _TITLE_LINES))
+        head = list(itertools.islice(lines, delimited.HEADER_WITHIN))
         lines = itertools.chain(head, lines)
         endings = self.place.name.lower().split(".")[1:]
         kind = self.format or next((_BY_ENDING[e] for e in endings[-2:] if e in _BY_ENDING), None)
@@ -89,49 +88,45 @@ def _lines(text: IO[str]) -> Iterator[str]:
 
 def _parsed(line: str) -> object:
     try:
-        return orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        return RowError(f"not JSON: {error.msg} at column {min(error.pos + 1, len(line))}")
+        return codec.decode(line)
+    except ValueError as error:
+        return RowError(f"not JSON: {_BYTE.sub(lambda at: _column(line, int(at[1])), str(error))}")
+
+
+def _column(line: str, offset: int) -> str:
+    before = line.encode()[:offset].decode(errors="ignore")
+    return f"at column {min(len(before) + 1, len(line))}"
 
 
 def _key(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().casefold())
 
 
-def _header(head: list[str], column: str) -> tuple[int, str, list[str]]:
-    """The line that names the prompts' column, the separator that it uses, and its names."""
-    found = (
-        (number, separator, names)
-        for number, line in enumerate(head, 1)
-        for separator in ",;\t|"
-        for names in [list(map(_key, next(csv.reader([line], delimiter=separator), [])))]
-        if _key(column) in names
-    )
+def _header(head: list[str], column: str) -> delimited.CsvHeader:
+    """The line that names the prompts' column."""
+    for header in delimited.possible_headers(head):
+        names = list(map(_key, header.columns))
+        if names.count(_key(column)) > 1:
+            raise _UnreadableError(header.line, f"two columns are headed `{column}`; rename one")
+        if _key(column) in names:
+            return header._replace(columns=names)
     fix = "name it with --column, or read each line as a prompt with --format text"
-    if (header := next(found, None)) is None:
-        raise _UnreadableError(1, f"no column is headed `{column}`; {fix}")
-    if header[2].count(_key(column)) > 1:
-        raise _UnreadableError(header[0], f"two columns are headed `{column}`; rename one")
-    return header
+    raise _UnreadableError(1, f"no column is headed `{column}`; {fix}")
 
 
 def _table(lines: Iterator[str], head: list[str], column: str) -> Rows:
     csv.field_size_limit(LONGEST_LINE)
-    above, separator, names = _header(head, column)
+    above, separator, names = header = _header(head, column)
     id_column = next((name for name in ("custom_id", "id") if name in names), None)
-    spaced = f"{separator} " in head[above - 1]  # else a prompt's leading space is its own
-    rest = itertools.islice(lines, above, None)
-    reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
-    line = above + 1
+    padded = f"{separator} " in head[above - 1]  # else a prompt's leading space is its own
     try:
-        for cells in reader:
+        for line, cells in delimited.rows(header, lines, padded=padded, strict=True):
             row = dict(zip(names, cells, strict=False))
-            if any(map(str.strip, cells[len(names) :])):
+            if header.overflows(cells):
                 fix = f"put a cell that holds {separator!r} in double quotes"
                 yield line, RowError(f"{len(cells)} cells under {len(names)} headings; {fix}")
-            elif any(map(str.strip, cells)) and list(map(_key, cells)) != names:
+            elif list(map(_key, cells)) != names:
                 custom_id = {"custom_id": row.get(id_column, "").strip()} if id_column else {}
                 yield line, {column: row.get(_key(column), ""), **custom_id}
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise _UnreadableError(line, f"{error}; check this row's quotes") from None
+    except delimited.CsvError as error:
+        raise _UnreadableError(error.line, f"{error}; check this row's quotes") from None

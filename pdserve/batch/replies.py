@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Self
 
-import orjson
+from pdserve.batch import codec
 
 _TRANSIENT = frozenset((408, 429, *range(500, 600))) - {501, 505}  # proxies have 5xx of their own
 _ABOUT_THE_ROW = (400, 413, 422)
@@ -60,17 +60,14 @@ class Reply:
 def _document(data: bytes) -> Any:
     """Text, if it is not JSON."""
     with contextlib.suppress(ValueError):
-        return _shallow(orjson.loads(data))
+        return _shallow(codec.decode(data))
     with contextlib.suppress(ValueError, RecursionError):  # Python servers write -Infinity
         return _shallow(json.loads(data))
     return data[:2000].decode(errors="replace")
 
 
 def _shallow(document: Any) -> Any:
-    try:
-        orjson.dumps([[document]])  # as deep as it will lie in a result
-    except TypeError as error:
-        raise ValueError(error) from None
+    codec.encode([[document]])  # as deep as it will lie in a result
     return document
 
 

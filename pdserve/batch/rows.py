@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import orjson
-
+from pdserve.batch import codec
 from pdserve.batch.endpoints import CHAT, COMPLETIONS, ENDPOINTS
 
 _COMPLETION_TOKENS = 256  # the API's own default, 16, cuts off nearly every answer
@@ -59,8 +58,8 @@ class Template:
         if "model" in body and not isinstance(model, str):
             raise RowError("`model` must be a string")
         try:
-            return Request(custom_id, url, orjson.dumps(body), model)
-        except TypeError as error:
+            return Request(custom_id, url, codec.encode(body), model)
+        except ValueError as error:
             raise RowError(f"cannot be sent as JSON: {error}") from None
 
     def _openai(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -114,11 +113,11 @@ def result(
         "response": response,
         "error": code and {"code": code, "message": message},
     }
-    return Result(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE), code is not None)
+    return Result(codec.encode(record) + b"\n", code is not None)
 
 
 def describe_first_error(lines: bytes) -> str | None:
-    for record in map(orjson.loads, lines.splitlines()):
+    for record in map(codec.decode, lines.splitlines()):
         if error := record["error"]:
             said = f"{record['custom_id'][:80]}: {error['code']}: {error['message']}"
             return "".join(each if each.isprintable() else " " for each in said)

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import aiohttp
-import orjson
 
-from pdserve.batch import rows
+from pdserve.batch import codec, rows
 from pdserve.batch.endpoints import CANARIES
 from pdserve.batch.evidence import Evidence
 from pdserve.batch.replies import Reply
@@ -163,7 +162,7 @@ class Sender:
     async def _has_worked(self, since: float, url: str, model: str | None) -> bool:
         async with self._canary:
             if max(self._evidence.worked(model), self._asked.get((url, model), 0)) < since:
-                body = orjson.dumps(CANARIES[url] | ({"model": model} if model else {}))
+                body = codec.encode(CANARIES[url] | ({"model": model} if model else {}))
                 await self._post(url, model, body, min(60, self._policy.timeout))
                 self._asked[url, model] = time.monotonic()
         return self._evidence.worked(model) >= since
@@ -204,7 +203,7 @@ def _ascii(text: str) -> str:
 
 
 def _with_model(body: bytes, model: str) -> bytes:
-    return b'{"model":' + orjson.dumps(model) + (b"}" if body == b"{}" else b"," + body[1:])
+    return b'{"model":' + codec.encode(model) + (b"}" if body == b"{}" else b"," + body[1:])
 
 
 @contextlib.asynccontextmanager

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from pdserve import urls
 from pdserve.batch.places import printable
+from pdserve.engine import loads
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import http
 from pdserve.process import limits
@@ -68,7 +70,7 @@ class Server:
 
             try:
                 models = await listed("/v1/models", "data")
-                if self.workers is None and await listed("/v1/loads", "loads"):
+                if self.workers is None and await listed(loads.PATH, "loads"):
                     self.workers = [self.url]
             except http.FAILURES as error:
                 said = http.describe(error).replace(self.url, str(self))
@@ -77,12 +79,9 @@ class Server:
 
 
 def base_url(text: str) -> str:
-    """People give the root, OpenAI's `base_url`, or only a host and a port."""
-    url = (text if "://" in text else f"http://{text}").strip().rstrip("/")
+    """Without `/v1`."""
     with contextlib.suppress(ValueError):
-        parts = urllib.parse.urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            for ending in ("/chat/completions", "/completions", "/v1"):
-                url = url.removesuffix(ending)
-            return url
+        parts, _, port, _ = urls.parse(text)
+        if port != 0:
+            return parts._replace(path=parts.path.removesuffix("/v1")).geturl()
     raise UsageError(f"{printable(text)} is not a server's URL\n  Try http://127.0.0.1:8000.")

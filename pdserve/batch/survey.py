@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import re
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from pdserve.batch.reading import Source
 from pdserve.batch.rows import Request, RowError
 from pdserve.errors import PdserveError, UsageError
 
+_HUGE = re.compile(rb"[0-9](?:e[0-9]|[0-9]{18})")
+_TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.e-]*')
 MOST_PROBLEMS = 20
 _MOST_MODELS = 100
 _BUCKETS = 256
@@ -55,7 +58,20 @@ class Survey:
 
 
 def _identity(request: Request) -> bytes:
-    return b"%a %a %b\n" % (request.custom_id, request.url, request.body)
+    return b"%a %a %b\n" % (request.custom_id, request.url, _as_stored(request.body))
+
+
+def _as_stored(body: bytes) -> bytes:
+    """Stored digests spell 1e16 as `1e+16`, and a whole number beyond 64 bits as a float."""
+
+    def respell(token: re.Match[bytes]) -> bytes:
+        text = token[0]
+        if text.startswith(b'"') or abs(number := float(text)) < 1e16:
+            return text
+        whole = text.lstrip(b"-").isdigit() and -(1 << 63) <= int(text) < 1 << 64
+        return text if whole else repr(number).encode()
+
+    return _TOKEN.sub(respell, body) if _HUGE.search(body) else body
 
 
 def survey(source: Source) -> Survey:

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass, field
 
 import aiohttp
-import orjson
 
-from pdserve.batch import pacing
+from pdserve.batch import codec, pacing
 from pdserve.batch.server import Server
+from pdserve.engine import loads
 from pdserve.host import http
 
 _TICK = 0.1
@@ -113,11 +113,11 @@ class Throttle:
 
     async def _load(self) -> pacing.Load | None:
         """Of those workers that answer."""
-        asked = (self._get(f"{url}/v1/loads") for url in self._server.workers or ())
+        asked = (self._get(url + loads.PATH) for url in self._server.workers or ())
         replies = await asyncio.gather(*asked, return_exceptions=True)
-        with contextlib.suppress(*http.FAILURES, AttributeError):
-            bodies = (orjson.loads(reply) for reply in replies if isinstance(reply, bytes))
-            return pacing.Load.of(rank for body in bodies for rank in body["loads"])
+        with contextlib.suppress(*http.FAILURES):
+            bodies = (codec.decode(reply) for reply in replies if isinstance(reply, bytes))
+            return pacing.Load.of([each for body in bodies for each in loads.parse(body)])
         return None
 
     async def _shared(self, sharing: Sharing) -> bool:

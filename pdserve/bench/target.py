@@ -8,6 +8,7 @@ import re
 import urllib.parse
 from dataclasses import dataclass
 
+from pdserve import urls
 from pdserve.bench.client.endpoint import PATHS, Api, Endpoint
 from pdserve.bench.client.reply import explain
 from pdserve.bench.layout import Layout
@@ -79,23 +80,18 @@ def deployed(status: Status, model: str | None = None, key: str | None = None) -
 
 def parse_url(url: str, key: str | None) -> tuple[Endpoint, Api | None]:
     """With or without a scheme, `/v1` or the API's own path."""
-    url, key = url.strip(), key and key.strip()
+    key = key and key.strip()
     if key and not re.fullmatch(r"[ -~]+", key):
         raise UsageError("the API key has a character that a header cannot hold")
     try:
-        parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-        if parts.scheme not in ("http", "https") or not host or re.search(r"[^!-~]", host):
-            raise ValueError
+        parts, host, port, route = urls.parse(url)
     except ValueError:
         raise UsageError("cannot read --url\n  Write it as http://127.0.0.1:8000.") from None
     if parts.username or parts.password:
         raise UsageError(f"--url has a password in it\n  {KEY_FIX}")
-    path, query = (urllib.parse.quote(x, "/%=&:+,@") for x in (parts.path.rstrip("/"), parts.query))
-    api = next((api for api, ending in PATHS.items() if path.endswith(ending)), None)
-    if api:
-        path = path.removesuffix(PATHS[api])
-    elif not re.search(r"/v\d", path):
+    path, query = (urllib.parse.quote(x, "/%=&:+,@") for x in (parts.path, parts.query))
+    api = next((api for api, ending in PATHS.items() if ending == route), None)
+    if not api and not re.search(r"/v\d", path):
         path += "/v1"
     tls = parts.scheme == "https"
     port = port or (443 if tls else 80)

@@ -137,10 +137,10 @@ def _pairs(flag: str, words: Sequence[str] | None) -> dict[str, str]:
 
 
 def _value(text: str) -> object:
-    import orjson
+    from pdserve.batch import codec
 
     try:
-        return orjson.loads(text)
+        return codec.decode(text)
     except ValueError as error:
         if text.lstrip().startswith(("{", "[")):
             raise UsageError(f"--param: {text[:80]} is not JSON: {error}") from None

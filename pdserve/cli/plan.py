@@ -1,4 +1,3 @@
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -6,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pdserve import quantities
 from pdserve.cli.options import HostFile, Json, print_json
 from pdserve.errors import UsageError
 
@@ -98,17 +98,11 @@ def run(
 
 
 def _count(flag: str, text: str | None) -> int | None:
-    """`32k` is 32,768, as contexts are spoken of."""
     from pdserve.planner.demand import MAX_TOKENS
 
     if text is None:
         return None
-    match = re.fullmatch(
-        r"(\d{1,12}|\d{1,3}(?:[,_]\d{3})+) ?(?:([km])i?)?", text.strip().lower(), re.ASCII
-    )
-    count = (
-        int(re.sub("[,_]", "", match[1])) << {None: 0, "k": 10, "m": 20}[match[2]] if match else 0
-    )
+    count = int(quantities.parse(text, quantities.TOKENS) or 0)
     if not 1 <= count <= MAX_TOKENS:
         raise UsageError(
             f"{flag}: expected 1 to {MAX_TOKENS:,} tokens, got {text!r:.40}\n"

@@ -3,11 +3,9 @@
 import tempfile
 from pathlib import Path
 
+from pdserve import fetcher
 from pdserve.batch.places import is_url, printable
-from pdserve.diagnosis import scan
 from pdserve.engine import model
-from pdserve.errors import StartError, UsageError
-from pdserve.process.handle import Child
 from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.store import home
 from pdserve.topology.model import SingleNodeTopology
@@ -29,12 +27,4 @@ async def stage(url: str, env: dict[str, str] | None = None) -> str:
 
 async def _run(spec: ProcessSpec, name: str) -> str:
     with tempfile.TemporaryDirectory(prefix="pdserve-") as scratch:
-        child = await Child.spawn(spec, Path(scratch) / "log")
-        try:
-            end = await child.exited()
-        finally:
-            await child.close()
-    if end.code == 0 and (folder := model.fetched_folder(end.tail)):
-        return folder
-    said = scan.root_error(end.tail) or f"the download of {name} {end}"
-    raise (UsageError if end.code == 2 else StartError)(said.removeprefix("error: "))
+        return await fetcher.run(spec, Path(scratch) / "log", name)

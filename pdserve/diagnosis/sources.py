@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
+from pdserve import encoding
 from pdserve.errors import UsageError
 
 STDIN = Path("-")
@@ -98,22 +99,10 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    if not (encoding := _wide_encoding(first[:512])):
+    if (charset := encoding.detect_in_log(first)).startswith("utf-8"):
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from chunks
         return
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
+    decoder = codecs.getincrementaldecoder(charset)("replace")
     yield decoder.decode(first).encode()
     yield from (decoder.decode(chunk).encode() for chunk in chunks)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """PowerShell's `>` writes UTF-16."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) * 0.4 and not min(even, odd):
-        return "utf-16-le" if odd else "utf-16-be"
-    return None

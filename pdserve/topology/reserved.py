@@ -7,6 +7,8 @@ the installed parsers.
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from pdserve import quantities
+
 _GPUS = "Use `gpus`."
 _ONE_HOST = "A topology runs on one host."
 _PLAIN_HTTP = "Workers speak plain HTTP, on loopback only."
@@ -69,8 +71,6 @@ MOONCAKE_CHOICES = (
 )
 STAGING_VARIABLE = "SGLANG_DISAGG_STAGING_BUFFER"
 
-_UNITS = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20, "": 1}
-
 
 def _spells(word: str, flag: str) -> bool:
     """argparse takes `--flag=value` and any prefix. One that is ambiguous fails there anyway."""
@@ -99,14 +99,9 @@ def value_of(args: Sequence[str], *flags: str) -> str | None:
 
 
 def number_of(args: Sequence[str], *flags: str) -> float | None:
-    """None unless it is positive. SGLang reads `32k` as 32,000 and `32Ki` as 32,768."""
-    text = value_of(args, *flags) or ""
-    unit = next(unit for unit in _UNITS if text.endswith(unit))
-    try:
-        value = float(text.removesuffix(unit)) * _UNITS[unit]
-    except ValueError:
-        return None
-    return value if 0 < value < 1e15 else None
+    """None unless it is positive."""
+    value = quantities.parse(value_of(args, *flags) or "", quantities.SGLANG)
+    return value if value and 0 < value < 1e15 else None
 
 
 def uses_dp_attention(args: Sequence[str]) -> bool:

@@ -4,7 +4,6 @@ Scalars stay text, and the schema converts them where it expects a number or a b
 `no`, `1.10` and `010` reach an engine's arguments and environment as they were written.
 """
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from pdserve import encoding
 from pdserve.errors import Problem, TopologyError
 
 MAX_BYTES = 256 * 1024
@@ -81,9 +81,8 @@ def _decode(document: Document, path: Path) -> str:
         _refuse(document, f"cannot read the file: {error.strerror}", "Name a topology file.")
     if len(raw) > MAX_BYTES:
         _refuse(document, f"larger than the limit of {MAX_BYTES // 1024} KiB", "Is it a topology?")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        text = encoding.decode(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         _refuse(document, "not UTF-8 text", "Save the file as UTF-8.", line)

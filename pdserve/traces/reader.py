@@ -1,6 +1,5 @@
 """Opens a trace, tells its format, and gives its requests in order of time."""
 
-import codecs
 import contextlib
 import gzip
 import heapq
@@ -12,17 +11,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from pdserve import encoding
 from pdserve.errors import UsageError
 from pdserve.traces import fields, json_rows, table_rows
 from pdserve.traces.request import BadRowError, Count, TraceRequest, estimate_tokens
 
 _HEAD = 1 << 16
 _SORTED_WITHIN = 10_000
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # it begins as UTF-16's does
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 Numbered = Iterator[tuple[int, TraceRequest]]
 
@@ -48,9 +43,7 @@ def read(path: str | os.PathLike[str], count: Count = estimate_tokens) -> Iterat
 def _opened(path: Path) -> Iterator[TextIO]:
     with path.open("rb") as raw:
         data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        start = data.peek(4)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        with io.TextIOWrapper(data, encoding or "utf-8-sig") as file:
+        with io.TextIOWrapper(data, encoding.detect(data.peek(4))) as file:
             yield file
 
 
@@ -62,7 +55,7 @@ def _requests(file: TextIO, count: Count) -> Numbered:
     if json_rows.is_json(head):
         rows, time_unit = json_rows.rows(head, file), 0.001
     elif header := table_rows.find_header(head.split("\n")):
-        rows, time_unit = table_rows.rows(header, _lines(head, file)), header.time_unit
+        rows, time_unit = table_rows.rows(header, _lines(head, file)), table_rows.time_unit(header)
     else:
         rows, time_unit = enumerate(map(str.strip, _lines(head, file)), 1), 1
     for line, row in rows:

@@ -10,6 +10,7 @@ from pdserve.batch.job import Progress
 from pdserve.batch.meter import describe
 from pdserve.batch.replies import Reply
 from pdserve.batch.rows import Request
+from pdserve.engine import loads
 
 
 def engine(in_flight, slots, memory=0.1):
@@ -44,7 +45,9 @@ def test_waiting_for_kv_is_not_a_queue():
     decode |= {"num_waiting_reqs": 9, "queues": {"waiting": 1, "retracted": 0}}
     decode["disaggregation"] = {"decode_prealloc_queue_reqs": 2, "decode_transfer_queue_reqs": 6}
     prefill = {"timestamp": 2, "max_running_requests": 64, "disaggregation": {"mode": "prefill"}}
-    assert pacing.Load.of([decode, prefill]) == pacing.Load(2, 5, 3, 64, 0, (1, 2))
+    assert pacing.Load.of(loads.parse({"loads": [decode, prefill]})) == pacing.Load(
+        2, 5, 3, 64, 0, (1, 2)
+    )
 
 
 def test_users_are_told_from_the_batch_and_from_probes():
