@@ -1,8 +1,8 @@
 """The bodies of the admin API's requests, and the edit that each asks for."""
 
+import os
 import re
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
@@ -53,7 +53,7 @@ class ModelAssignment(_ModelWorkers):
             raise ValueError(f"give either num_nodes, or any of {listed('and')}")
         return self
 
-    def edit(self, spec: DeploymentSpec) -> DeploymentSpec:
+    def edit(self, spec: DeploymentSpec, absent: Collection[str]) -> DeploymentSpec:
         keys: dict[str, Any] = {
             str(role): section.model_dump(mode="json", exclude_unset=True, exclude_none=True)
             for role in Role
@@ -64,21 +64,17 @@ class ModelAssignment(_ModelWorkers):
             keys["direct"] = {"count": self.num_nodes, "tp": known.get("direct", {}).get("tp", 1)}
         loads = any(section.get("count", 1) for section in keys.values())
         if loads and (self.source or not known):
-            keys["model"] = self._source(real=spec.file.engine == "sglang")
+            keys["model"] = self._source(absent if spec.file.engine == "sglang" else ())
         if self.revision:
             keys["revision"] = self.revision
         if self.trust_remote_code:
             keys["trust_remote_code"] = True
         return spec.assign(self.model_name, keys)
 
-    def _source(self, *, real: bool) -> str:
+    def _source(self, absent: Collection[str]) -> str:
         source = self.source or self.model_name
         if self.source_type == "local" or (not self.source_type and source.startswith("/")):
-            try:
-                found = source.startswith("/") and (not real or Path(source).exists())
-            except OSError:
-                found = False
-            if not found:
+            if not source.startswith("/") or source in absent:
                 raise UsageError(f"{source}: no such folder\n  Give an absolute path on the host.")
         elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source, re.ASCII):
             raise UsageError(
@@ -98,9 +94,15 @@ class AssignModels(_Body):
             raise ValueError(f"{twice} is named twice")
         return self
 
-    def edit(self, spec: DeploymentSpec) -> DeploymentSpec:
+    def absent_folders(self) -> set[str]:
+        """It blocks. `edit` is given the answer, as a rollback repeats it while deciding."""
+        sources = (item.source or item.model_name for item in self.assignments)
+        # Unlike `Path.exists`, it takes a name that is too long for one that is absent.
+        return {each for each in sources if each.startswith("/") and not os.path.exists(each)}  # noqa: PTH110
+
+    def edit(self, spec: DeploymentSpec, absent: Collection[str]) -> DeploymentSpec:
         for item in self.assignments:
-            spec = item.edit(spec)
+            spec = item.edit(spec, absent)
         return spec
 
 

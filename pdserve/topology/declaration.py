@@ -1,9 +1,9 @@
 """How a key of a topology file is declared: as an annotation on the attribute that holds it."""
 
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, fields
 from enum import StrEnum
 from types import NoneType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 # `schema` has the parser of each. Two numbers are the bounds of a number.
 Kind = (
@@ -26,8 +26,7 @@ class OnChange(StrEnum):
 LIVE, WORKERS, PAIRS, ROUTER, REFUSED = OnChange
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(NamedTuple):
     kind: Kind
     on_change: OnChange
     help: str = ""  # for the JSON Schema and the manual
@@ -39,8 +38,7 @@ class Key:
     type: Any = None
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
     """A mapping of keys. On an attribute, its keys and help are those of the attribute's class.
 
     If the attribute may be None, the section is a switch too: `true` and `false` stand for it.
@@ -68,9 +66,9 @@ def declared(owner: Any) -> tuple[Node, ...]:
             continue
         held, node = get_args(field.type)
         default = node.default if field.default is MISSING else field.default
-        node = replace(node, name=node.name or field.name, attribute=field.name, default=default)
+        node = node._replace(name=node.name or field.name, attribute=field.name, default=default)
         if isinstance(node, Key):
-            found.append(replace(node, type=held))
+            found.append(node._replace(type=held))
         else:
             found.append(node if node.keys else of_class(node, held))
     return tuple(found)
@@ -80,6 +78,6 @@ def of_class(section: Section, held: Any) -> Section:
     switch = NoneType in get_args(held)
     kind = get_args(held)[0] if switch else held
     default = kind() if section.default is ... else section.default
-    return replace(
-        section, help=kind.__doc__, keys=declared(kind), default=default, type=kind, switch=switch
+    return section._replace(
+        help=kind.__doc__, keys=declared(kind), default=default, type=kind, switch=switch
     )

@@ -1,7 +1,6 @@
 """The keys that `model` declares, as the tree that a file has, and what a change of each does."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from pdserve.topology.declaration import (
@@ -47,7 +46,7 @@ def _tree(*nodes: Node) -> dict[str, Node]:
         head, dot, name = node.name.partition(".")
         if dot:
             section = found.get(head) or Section(name=head, help=FLAT_SECTIONS[head])
-            node = replace(section, keys=(*section.keys, replace(node, name=name)))
+            node = section._replace(keys=(*section.keys, node._replace(name=name)))
         found[head] = node
     return {str(name): found[name] for name in _ORDER if name in found} | found
 
@@ -59,7 +58,7 @@ OWN = _tree(*declared(SingleNodeTopology))  # of one model, but for its roles
 SHARED = _tree(*declared(SharedSettings))
 HOST = _tree(*declared(HostSettings))
 MODEL = _tree(
-    *OWN.values(), *SHARED.values(), *(replace(ROLE_SECTION, name=str(role)) for role in Role)
+    *OWN.values(), *SHARED.values(), *(ROLE_SECTION._replace(name=str(role)) for role in Role)
 )
 FILE = {
     **MODEL,

@@ -11,8 +11,10 @@ from pdserve.topology.declaration import Section
 from pdserve.topology.keys import Keys, Tree
 from pdserve.topology.roles import Role
 from pdserve.topology.rules import Violation
-from pdserve.topology.yaml_file import KeyPath
+from pdserve.topology.yaml_file import KeyPath, dotted
 
+# A section is set aside whole for the lack of one of these.
+_REQUIRED = {name for name, node in keys.walk(keys.FILE) if node.default is ...}
 # Names from SGLang's command line and the builder, too unlike ours for difflib to match.
 _SYNONYMS = {
     "model_path": "model",
@@ -41,7 +43,7 @@ def parse(data: Keys, *, item: bool = False) -> tuple[Keys, list[Violation], lis
     rest, violations, refused = data, [], []
     for details in errors:
         path = _key_of(details["loc"], tree)
-        rest = _without(rest, path[:-1] if details["type"] == "missing" else path)
+        rest = _without(rest, path[:-1] if path[1:] and dotted(path) in _REQUIRED else path)
         if details["type"] == "extra_forbidden":
             meant = _meant(path)
             violations.append(_unknown_key(tree, path, meant))

@@ -60,7 +60,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-class _Parser(BaseModel):
+class _OnlyKnownKeys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
@@ -99,7 +99,7 @@ def _or_boolean(schema: dict[str, Any]) -> None:
     schema["anyOf"].append({"type": "boolean"})
 
 
-def _parser(name: str, about: str, tree: keys.Tree, base: type[BaseModel] = _Parser) -> Any:
+def _parser(name: str, about: str, tree: keys.Tree, base: type[BaseModel] = _OnlyKnownKeys) -> Any:
     fields: dict[str, Any] = {
         key: _field(node) for key, node in tree.items() if key not in base.model_fields
     }

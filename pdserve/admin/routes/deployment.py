@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -64,7 +65,8 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
     ) -> Change:
         """Load, reshape or unload models, all or none. 409 if they do not fit."""
         names = [item.model_name for item in body.assignments]
-        return await commands.change(loop, body.edit, "assign", names, wait=wait, dry_run=dry_run)
+        edit = functools.partial(body.edit, absent=await asyncio.to_thread(body.absent_folders))
+        return await commands.change(loop, edit, "assign", names, wait=wait, dry_run=dry_run)
 
     @api.post("/scale")
     async def scale(body: requests.Scale, wait: Wait = False, dry_run: DryRun = False) -> Change:
