@@ -1,0 +1,265 @@
+"""`apply` does about each key what its declaration says."""
+
+import contextlib
+import copy
+import json
+
+import pytest
+from support import SIMULATED, causes, http, steady_load, streaming, wait_for, worker
+
+import pdserve
+from pdserve.testing import inject_fault
+from pdserve.topology import keys
+from pdserve.topology.declaration import LIVE, PAIRS, REFUSED, ROUTER, WORKERS
+from pdserve.topology.document import from_document
+from pdserve.topology.roles import ROLES, Role
+
+DECLARED = {name: node.on_change for name, node in keys.walk(keys.FILE)}
+HOUR = 3600
+
+# A new value for each key. They are applied in this order, one on top of the other.
+CASES = {
+    "version": 1,
+    "device": "cpu",
+    "engine": "sglang",
+    "launcher": "fork",
+    "spare": True,
+    "share_gpus": True,
+    "router.host": "127.0.0.2",
+    "router.port": 1,
+    "router.api_key": "$KEY",
+    "router.allow_unauthenticated": True,
+    "admin.port": 1,
+    **{f"ports.{name}": 40000 for name in (*Role, "bootstrap")},
+    "gpu_budget": 32,
+    "waive": "driver",
+    **{f"timeouts.{name}": 1000 for name in ("stall", "cpu_only", "proof", "drain")},
+    **{f"health.{name}": 50 for name in ("interval", "hang", "tolerance", "max_restarts")},
+    **{f"health.{name}": 50 for name in ("stable", "reconcile")},
+    "model": "org/other",
+    "revision": "v2",
+    "name": "other",
+    "args": "--sim-step-ms 3",
+    "env": {"A": "shared"},
+    "trust_remote_code": True,
+    "transfer.backend": "mooncake",
+    "transfer.ib_device": "mlx5_0",
+    "transfer.force_rdma": True,
+    "transfer.role_switch": False,
+    **{f"{role}.ep": 1 for role in Role},
+    **{f"{role}.args": "--sim-step-ms 2" for role in Role},
+    **{f"{role}.env": {"A": str(role)} for role in Role},
+    **{f"{role}.tp": 2 for role in Role},
+    **{f"{role}.count": 2 for role in Role},
+    **{f"{role}.gpus": [16 + 4 * n + k for k in range(4)] for n, role in enumerate(Role)},
+    "rebalance": {},
+    **{f"rebalance.{name}": 2 for name in ("min_prefill", "min_decode")},
+    **{f"rebalance.{name}": HOUR for name in ("window", "cooldown")},
+    "models": {"model": "org/second", "direct": {}},
+}
+# sglang-router cannot serve all three roles, so these get a deployment of their own.
+ROUTER_CASES = {"router.args": "--policy round_robin", "router.implementation": "smg"}
+# The simulated engine ignores these keys, so they differ only beside others.
+NEEDS = {"launcher": {"device": "cpu", "engine": "sglang"}, "spare": {"engine": "sglang"}}
+
+# For each key that takes effect, a test sees the deployment act on the new value.
+SEEN = {"version"}  # it has only one
+
+
+def sees(*names):
+    SEEN.update(names)
+    return pytest.mark.slow
+
+
+def test_every_key_has_a_case():
+    assert sorted(CASES | ROUTER_CASES) == sorted(DECLARED)
+    assert sorted(SEEN) == sorted(name for name in DECLARED if DECLARED[name] is LIVE)
+
+
+def edited(document, changes):
+    document = copy.deepcopy(document)
+    for name, value in changes.items():
+        if name == "models":
+            first = {key: document.pop(key) for key in keys.MODEL if key in document}
+            value = [first, value]
+        section, _, key = name.rpartition(".")
+        (document.setdefault(section, {}) if section else document)[key] = value
+    return document
+
+
+@contextlib.contextmanager
+def serving(**more):
+    """Gives the deployment, and a function that applies changes on top of the last."""
+    document = SIMULATED | {"name": "tiny"} | more
+
+    def apply(changes, **options):
+        nonlocal document
+        wanted = edited(document, changes)
+        deployment.admin.apply(from_document(wanted), **options)
+        document = wanted
+
+    with pdserve.serve(from_document(document)) as deployment:
+        yield deployment, apply
+
+
+def processes(deployment):
+    status = deployment.status()
+    return {w.pid: w.role for w in status.workers} | {status.router.pid: "router"}
+
+
+def outcome(deployment, apply, name, value):
+    """The keys that were refused, and the kinds of process that were replaced."""
+    before, refused = processes(deployment), []
+    try:
+        apply({name: value} | NEEDS.get(name, {}))
+    except pdserve.ConflictError as error:
+        refused = str(error).partition(" cannot change while it serves")[0].split(", ")
+    after = processes(deployment)
+    assert set(after.values()) == set(before.values())
+    return sorted(refused), sorted(kind for pid, kind in before.items() if pid not in after)
+
+
+def expected(name, running):
+    section = name.partition(".")[0]
+    if DECLARED[name] is REFUSED:
+        return sorted([section if section == "ports" else name, *NEEDS.get(name, ())]), []
+    replaced = {
+        LIVE: [],
+        WORKERS: [section] if section in list(Role) else list(Role),
+        PAIRS: [role for role in Role if ROLES[role].peer],
+        ROUTER: ["router"],
+    }[DECLARED[name]]
+    return [], sorted(kind for kind in running if kind in replaced)
+
+
+def walk(deployment, apply, cases):
+    for name, value in cases.items():
+        wanted = expected(name, processes(deployment).values())
+        assert outcome(deployment, apply, name, value) == wanted, name
+
+
+@sees("gpu_budget", "models", *(f"{role}.count" for role in Role))
+def test_a_key_restarts_what_it_declares_and_nothing_else():
+    with serving(direct={}) as (deployment, apply):
+        walk(deployment, apply, CASES)
+        status = deployment.status()
+    assert status.gpu_budget == 32
+    workers = [("other", role) for role in Role] * 2 + [("second", "direct")]
+    assert sorted((w.model, w.role) for w in status.workers) == sorted(workers)
+
+
+@pytest.mark.slow
+def test_a_key_of_the_router_restarts_it_alone():
+    with serving() as (deployment, apply):
+        walk(deployment, apply, ROUTER_CASES)
+
+
+@pytest.mark.slow
+def test_the_router_can_be_changed_back():
+    with serving(router={"port": 0, "implementation": "smg"}) as (deployment, apply):
+        walk(deployment, apply, {"router.implementation": "sglang-router"})
+
+
+# Each deployment below starts with values under which what the test waits for would never come.
+
+ONE_WORKER = {"prefill": {"count": 0}, "decode": {"count": 0}, "direct": {}}
+
+
+def said(deployment, subject, words, times=1):
+    wait_for(lambda: causes(deployment, subject).count(words) >= times, 30)
+    wait_for(lambda: deployment.status().state == "ready")
+
+
+@sees("health.tolerance", "health.max_restarts", "health.stable")
+def test_how_faults_are_judged():
+    health = {"interval": 0.2, "tolerance": 0, "max_restarts": 0, "stable": HOUR}
+    with serving(health=health) as (deployment, apply):
+        apply({"health.tolerance": 1, "health.max_restarts": 7, "health.stable": 0.001})
+        inject_fault(deployment, "decode-0", "corrupt-kv")
+        said(deployment, "decode-0", "restart 1 of 7")
+        inject_fault(deployment, "decode-0", "crash")
+        said(deployment, "decode-0", "restart 1 of 7", times=2)
+
+
+@sees("health.interval")
+def test_how_often_it_probes():
+    with serving(health={"interval": HOUR}) as (deployment, apply):
+        apply({"health.interval": 0.2})
+        inject_fault(deployment, "decode-0", "corrupt-kv")
+        said(deployment, "decode-0", "restart 1 of")
+
+
+@sees("health.hang")
+def test_how_soon_it_sees_a_hang():
+    with serving(**ONE_WORKER, health={"hang": HOUR, "interval": HOUR}) as (deployment, apply):
+        apply({"health.hang": 3})
+        inject_fault(deployment, "direct-0", "stall")
+        said(deployment, "direct-0", "hung")
+
+
+@sees("health.reconcile")
+def test_how_often_it_looks_for_drift():
+    with serving(**ONE_WORKER, health={"reconcile": HOUR}) as (deployment, apply):
+        apply({"health.reconcile": 0.2})
+        url = worker(deployment, "direct-0").url
+        http.post(f"{url}/update_weights_from_disk", json={"model_path": "z"})
+        said(deployment, "direct-0", "serves the wrong model")
+
+
+@sees("timeouts.stall", "timeouts.cpu_only", "timeouts.proof")
+def test_how_long_a_start_may_take():
+    timeouts = {"stall": HOUR, "cpu_only": HOUR, "proof": HOUR}
+    with serving(**ONE_WORKER, timeouts=timeouts) as (deployment, apply):
+        for changes, fault, words in (
+            ({"timeouts.proof": 1}, "broken-kv", "no answer for 1 s"),
+            ({"timeouts.stall": 2}, "stall", "2 s (timeouts.stall)"),
+            ({"timeouts.cpu_only": 3}, "spin", "3 s (timeouts.cpu_only)"),
+        ):
+            apply(changes)
+            faulty = {"args": f"--sim-fault {fault}"}
+            with pytest.raises(pdserve.ChangeError) as failed:
+                deployment.admin.assign(
+                    [{"model_name": "new", "prefill": faulty, "decode": faulty}]
+                )
+            assert words in str(failed.value)
+
+
+@sees("timeouts.drain")
+def test_how_long_a_drain_may_take():
+    with serving(**ONE_WORKER, timeouts={"drain": HOUR}) as (deployment, apply):
+        apply({"timeouts.drain": 0.2})
+        with streaming(deployment.router_url, 100_000):
+            apply({"env": {"A": "1"}}, wait=False)
+            wait_for(lambda: [w.id for w in deployment.status().workers] == ["direct-1"], 30)
+
+
+@sees("rebalance", *(name for name in CASES if name.startswith("rebalance.")))
+def test_when_workers_change_sides():
+    args = "--sim-prefill-ms 10 --chunked-prefill-size 20 --max-running-requests 2"
+    sides = {"prefill": {"count": 2}, "decode": {"count": 2}, "transfer": {"backend": "mooncake"}}
+    never = {"window": HOUR, "cooldown": HOUR, "min_prefill": 2, "min_decode": 2}
+    with serving(**sides, args=args) as (deployment, apply):
+        apply({"rebalance": never})
+        apply({"rebalance": {"window": 1, "cooldown": 0.1}})
+        for load, words in (
+            ({"prompt": "word " * 40, "max_tokens": 1}, "to 3 prefill, 1 decode"),
+            ({"prompt": "w", "max_tokens": 200, "ignore_eos": True}, "to 1 prefill, 3 decode"),
+        ):
+            with steady_load(deployment.router_url, clients=8, **load):
+                said(deployment, "deployment", words)
+
+
+@sees("waive")
+def test_which_findings_are_waived(cli):
+    cards = [
+        {"name": "H100", "memory_bytes": 80 << 30, "used_bytes": used << 30, "uuid": f"GPU-{used}"}
+        for used in (0, 70)
+    ]
+    host = cli.folder / "host.json"
+    host.write_text(json.dumps({"gpus": cards}))
+    cli.run("up", cli.topology(**ONE_WORKER), "--host-file", host, "--detach")
+    admin = pdserve.AdminClient("sim")
+    with pytest.raises(pdserve.ConflictError, match="in use by another program"):
+        admin.scale(direct=2, dry_run=True)
+    cli.run("apply", cli.topology(**ONE_WORKER, waive="gpu-busy"))
+    assert admin.scale(direct=2, dry_run=True).steps
