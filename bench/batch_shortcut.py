@@ -5,7 +5,7 @@ import itertools
 
 from batch_stub import BODY
 
-from pdserve.batch.replies import Reply
+from pdserve.batch.replies import RowReply
 from pdserve.batch.sender import Sender
 from pdserve.cli import main
 
@@ -16,7 +16,7 @@ async def _exchange(self, url, body):
     if next(_numbers) % 20 == 0:
         return await _real(self, url, body)
     await asyncio.sleep(0)
-    return Reply.of(200, BODY)
+    return RowReply.of(200, BODY)
 
 
 Sender._exchange = _exchange

@@ -9,8 +9,8 @@ import time
 
 import harness
 import psutil
+from injection import INJECTORS, leave_a_stray_child
 from load import Load
-from strikes import STRIKES, leave_a_stray_child
 
 from pdserve.store import Store
 
@@ -56,8 +56,8 @@ def _strike_at_random(rng):
         leave_a_stray_child(victim.pid, victim.url, None)
     for victim in victims:
         peer = rng.choice([worker for worker in status.workers if worker.role != victim.role])
-        names.append(rng.choice(list(STRIKES)))
-        STRIKES[names[-1]](victim.pid, victim.url, peer.url)
+        names.append(rng.choice(list(INJECTORS)))
+        INJECTORS[names[-1]](victim.pid, victim.url, peer.url)
     return names
 
 

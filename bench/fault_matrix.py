@@ -5,8 +5,8 @@ import json
 import time
 
 import harness
+from injection import INJECTORS
 from load import Load
-from strikes import STRIKES
 
 RATE = 20
 WINDOW = 40  # seconds of traffic after the fault
@@ -14,7 +14,7 @@ LONGEST = 120  # if it is not ready again by then
 CASES = [
     ("SIGKILL", "prefill"),
     ("SIGKILL", "decode"),
-    *((name, None) for name in list(STRIKES)[1:]),
+    *((name, None) for name in list(INJECTORS)[1:]),
 ]
 
 
@@ -40,9 +40,11 @@ def _run_case(path, name, role, rng):
         urls = {worker["id"]: script.worker_url(worker) for worker in script.workers}
         with Load(status["router_url"], rate=RATE) as ours, Load(script.url, rate=RATE) as theirs:
             time.sleep(rng.uniform(1, 11))  # anywhere in a round of probes
-            STRIKES[name](script.processes[victim["id"]].pid, urls[victim["id"]], urls[peer["id"]])
+            INJECTORS[name](
+                script.processes[victim["id"]].pid, urls[victim["id"]], urls[peer["id"]]
+            )
             struck = time.monotonic()
-            STRIKES[name](victim["pid"], victim["url"], peer["url"])
+            INJECTORS[name](victim["pid"], victim["url"], peer["url"])
             out = ready = None
             while (elapsed := time.monotonic() - struck) < (WINDOW if ready else LONGEST):
                 now = harness.status()

@@ -196,8 +196,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
     parser.add_argument("--clients", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--rounds", type=int, default=3)
-    for rival in ("aiperf", "guidellm"):
-        parser.add_argument(f"--{rival}", default=shutil.which(rival))
+    for tool in ("aiperf", "guidellm"):
+        parser.add_argument(f"--{tool}", default=shutil.which(tool))
     given = parser.parse_args()
     for chosen in given.only:
         print(f"--- {chosen}", flush=True)

@@ -25,8 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pdserve.planner import cards, kernels
+from pdserve.planner.queue_model import QueueModel
 from pdserve.planner.roofline import FITTED, Constants, Roofline
-from pdserve.planner.service import Service
 from pdserve.sizing import dimensions, fit, quantization, resolution
 from pdserve.sizing.config import Config, parse_json
 
@@ -69,7 +69,7 @@ class Row:
     source: str
     model: str
     precision: str  # empty: the checkpoint's own
-    card: cards.Card
+    card: cards.CardSpec
     tp: int
     prefills: int
     decodes: int
@@ -179,7 +179,7 @@ def predict(data, row, constants=FITTED, waves=WAVES, costs=None, cached=0):
     )
     room = fit.fit(shape, card_bytes=row.card.memory_bytes, tp=row.tp, kv_dtype=kv_dtype)
     sent = shape.kv_bytes(value_bytes=2, tp=row.tp, tokens=int(row.input_len))
-    service = Service(
+    service = QueueModel(
         prefill=costs,
         decode=costs,
         prefills=row.prefills,

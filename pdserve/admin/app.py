@@ -11,14 +11,14 @@ from pdserve.admin import wire
 from pdserve.admin.dashboard.sessions import Sessions
 from pdserve.admin.guard import Guard
 from pdserve.admin.routes import batches, dashboard, deployment, metrics
-from pdserve.batch.service import Service
+from pdserve.batch.service import BatchService
 from pdserve.errors import PdserveError, UsageError
 from pdserve.supervisor.loop import Loop
 
 _PUBLIC = ("/docs", "/openapi.json", *dashboard.PUBLIC)
 
 
-def build(loop: Loop, token: str, jobs: Service, *, own_process: bool) -> ASGIApp:
+def build(loop: Loop, token: str, jobs: BatchService, *, own_process: bool) -> ASGIApp:
     app = FastAPI(
         title="pdserve",
         version=__version__,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pdserve.batch.service import Service
+from pdserve.batch.service import BatchService
 from pdserve.supervisor.loop import Loop
 from pdserve.topology.ids import ROUTER
 
@@ -36,5 +36,5 @@ class _Target:
         return [self.loop.allocation.url(unit.id) for unit in units if unit.routed]
 
 
-def service(loop: Loop) -> Service:
-    return Service(loop.store.folder / "batch", _Target(loop))
+def service(loop: Loop) -> BatchService:
+    return BatchService(loop.store.folder / "batch", _Target(loop))

@@ -16,16 +16,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pdserve.batch import codec, job
+from pdserve.batch.chunk_store import ChunkStore
 from pdserve.batch.feed import Feed
-from pdserve.batch.journal import Journal
-from pdserve.batch.places import Place
+from pdserve.batch.locations import Location
 from pdserve.batch.reading import Source
-from pdserve.batch.rows import Template
+from pdserve.batch.record_store import Record, RecordStore, file_record
+from pdserve.batch.rows import RowTemplate
 from pdserve.batch.sender import Policy, Sender, sending
 from pdserve.batch.server import Server
-from pdserve.batch.shelf import Record, Shelf, file_record
-from pdserve.batch.survey import InputError, Survey, survey
 from pdserve.batch.throttle import Sharing
+from pdserve.batch.validation import InputError, ValidatedInput, validate
 from pdserve.errors import PdserveError
 
 _TOKENS = {
@@ -49,13 +49,13 @@ def _errors(code: str, problems: list[tuple[Any, str]]) -> Record:
 
 class _Task:
     def __init__(self, home: Path, id_: str) -> None:
-        self._files, batches = Shelf.pair(home)
+        self._files, batches = RecordStore.pair(home)
         stored = batches.stored(id_)
         assert stored, f"{id_} has no record"
         self._record, self._file_ids = stored
-        template = Template(endpoint=self._record["endpoint"])
-        self._source = Source(Place.at(str(batches.content(id_))), template, "jsonl")
-        self._journal = Journal(Place.at(str(batches.folder(id_) / "output")))
+        template = RowTemplate(endpoint=self._record["endpoint"])
+        self._source = Source(Location.at(str(batches.content(id_))), template, "jsonl")
+        self._chunk_store = ChunkStore(Location.at(str(batches.folder(id_) / "output")))
         self._brief = json.loads(sys.stdin.readline())
         self._stopped: str | None = None
         threading.Thread(target=self._listen, daemon=True).start()
@@ -68,7 +68,7 @@ class _Task:
 
     def check(self) -> Record:
         try:
-            checked = survey(self._source)
+            checked = validate(self._source)
         except InputError as error:
             return _errors("invalid_request", list(error.problems))
         served = list(self._brief["workers"])
@@ -81,11 +81,11 @@ class _Task:
         return {"request_counts": _counts(checked.rows, 0, 0), "model": model}
 
     def run(self) -> Record:
-        checked = survey(self._source)
-        with self._journal.held():
-            self._journal.open(checked.digest, {})
-            self._journal.begin(None)
-            feed = Feed(checked, self._journal)
+        checked = validate(self._source)
+        with self._chunk_store.held():
+            self._chunk_store.open(checked.digest, {})
+            self._chunk_store.begin(None)
+            feed = Feed(checked, self._chunk_store)
             asyncio.run(
                 job.watched(
                     feed,
@@ -97,7 +97,7 @@ class _Task:
             counts = {"request_counts": _counts(feed.rows, feed.stored, feed.failed)}
             return self._split(checked.rows) | counts
 
-    async def _send(self, feed: Feed, checked: Survey) -> None:
+    async def _send(self, feed: Feed, checked: ValidatedInput) -> None:
         server, sharing = Server(self._brief["url"]), Sharing("", 0)
 
         def follow(sender: Sender) -> None:
@@ -129,13 +129,13 @@ class _Task:
         status = "completed"
         with contextlib.ExitStack() as stack:
             files = {}
-            for _, data in self._journal.in_order(rows):
+            for _, data in self._chunk_store.in_order(rows):
                 for line in data.splitlines(keepends=True):
                     result = codec.decode(line)
                     if (failed := result["error"] is not None) not in files:
                         self._files.make_room(ids[failed])
-                        place = Place.at(str(self._files.content(ids[failed])))
-                        files[failed] = stack.enter_context(place.writing())
+                        location = Location.at(str(self._files.content(ids[failed])))
+                        files[failed] = stack.enter_context(location.writing())
                     files[failed].write(line)
                     if not failed:
                         tokens.update(_tokens(result["response"]["body"].get("usage")))

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Protocol, TypeVar
 
-from pdserve.batch.journal import Journal
-from pdserve.batch.rows import Chunk, Request, Result
-from pdserve.batch.survey import Survey
+from pdserve.batch.chunk_store import ChunkStore
+from pdserve.batch.rows import Chunk, RowRequest, RowResult
+from pdserve.batch.validation import ValidatedInput
 from pdserve.errors import PdserveError
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Lane(Protocol):
     async def begin(self, chunk: Chunk) -> None:
         """Returns once the chunk's last row is in flight, which is when it wants another."""
 
-    async def finish(self, first: int) -> list[Result]: ...
+    async def finish(self, first: int) -> list[RowResult]: ...
 
     async def tally(self) -> tuple[int, int]:
         """How many rows it has ended, and how many of those failed."""
@@ -34,7 +34,7 @@ def default_chunk_rows(rows: int) -> int:
 
 
 def cut(
-    requests: Iterable[Request], done: dict[int, int], size: int
+    requests: Iterable[RowRequest], done: dict[int, int], size: int
 ) -> Generator[Chunk, None, None]:
     """`done` gives the end of each stored chunk by its start, whatever size it was cut to."""
     chunk, weight, skip_to = Chunk(0, []), 0, 0
@@ -55,18 +55,20 @@ def cut(
 
 
 class Feed:
-    def __init__(self, survey: Survey, journal: Journal, chunk_rows: int | None = None) -> None:
-        self.rows = survey.rows
+    def __init__(
+        self, validated: ValidatedInput, chunk_store: ChunkStore, chunk_rows: int | None = None
+    ) -> None:
+        self.rows = validated.rows
         self.stored = self.failed = 0
         done, position = {}, 0
-        for span in sorted(journal.spans.values()):
+        for span in sorted(chunk_store.spans.values()):
             if span.first >= position:  # two jobs at once on a remote store can leave overlaps
                 done[span.first] = position = span.end
                 self.stored += span.end - span.first
                 self.failed += span.failed
         self.resumed = self.stored
-        self._journal = journal
-        self._fresh = cut(survey.requests(), done, chunk_rows or default_chunk_rows(self.rows))
+        self._chunk_store = chunk_store
+        self._fresh = cut(validated.requests(), done, chunk_rows or default_chunk_rows(self.rows))
         self._reading = threading.Lock()
         self._returned: collections.deque[Chunk] = collections.deque()
         self._changed = asyncio.Event()
@@ -144,7 +146,9 @@ class Feed:
 
     async def _collect(self, lane: Lane, first: int, held: dict[int, Chunk]) -> None:
         results = await lane.finish(first)
-        storing = asyncio.create_task(self._in_thread(lambda: self._journal.store(first, results)))
+        storing = asyncio.create_task(
+            self._in_thread(lambda: self._chunk_store.store(first, results))
+        )
         try:
             await asyncio.shield(storing)
         finally:

@@ -7,17 +7,17 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+from pdserve.batch.chunk_store import ChunkStore
 from pdserve.batch.feed import Feed
-from pdserve.batch.journal import Journal
-from pdserve.batch.places import Place
+from pdserve.batch.locations import Location
 from pdserve.batch.reading import Source
-from pdserve.batch.survey import Survey, survey
+from pdserve.batch.validation import ValidatedInput, validate
 from pdserve.errors import PdserveError, UsageError
 
 _REPORT_EVERY = 0.25
 
 
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     rows: int
     ended: int
     failed: int
@@ -31,9 +31,9 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     source: Source
-    output: Place
+    output: Location
     labels: Mapping[str, str] = field(default_factory=dict)
     chunk_rows: int | None = None
     overwrite: bool = False
@@ -41,38 +41,40 @@ class Job:
 
 
 def run(
-    job: Job, arrange: Callable[[Survey], Work], report: Callable[[Progress], object]
+    job: BatchJob,
+    arrange: Callable[[ValidatedInput], Work],
+    report: Callable[[JobProgress], object],
 ) -> dict[str, Any]:
     """Returns a summary. `arrange` is called only for a valid input with somewhere to go."""
-    if (job.source.place.fs, job.source.place.path) == (job.output.fs, job.output.path):
+    if (job.source.location.fs, job.source.location.path) == (job.output.fs, job.output.path):
         raise UsageError("the output would replace the input\n  Name another --output.")
     began = time.monotonic()
-    checked = survey(job.source)
-    journal = Journal(job.output, overwrite=job.overwrite)
-    with journal.held():
-        journal.open(checked.digest, job.labels, restart=job.restart)
-        if journal.summary is None:
+    checked = validate(job.source)
+    chunk_store = ChunkStore(job.output, overwrite=job.overwrite)
+    with chunk_store.held():
+        chunk_store.open(checked.digest, job.labels, restart=job.restart)
+        if chunk_store.summary is None:
             work = arrange(checked)
-            journal.begin(work.model)
+            chunk_store.begin(work.model)
             try:
-                with contextlib.closing(Feed(checked, journal, job.chunk_rows)) as feed:
+                with contextlib.closing(Feed(checked, chunk_store, job.chunk_rows)) as feed:
                     asyncio.run(watched(feed, work.run, report))
                 seconds = round(time.monotonic() - began, 2)
-                journal.combine(checked.rows, {"resumed": feed.resumed, "seconds": seconds})
+                chunk_store.combine(checked.rows, {"resumed": feed.resumed, "seconds": seconds})
             except PdserveError as error:
-                if isinstance(error, UsageError) or not journal.spans:
+                if isinstance(error, UsageError) or not chunk_store.spans:
                     raise
-                kept = f"Finished chunks are in {journal.folder.name}"
+                kept = f"Finished chunks are in {chunk_store.folder.name}"
                 raise PdserveError(f"{error}\n  {kept}, and the same command resumes.") from None
-        return journal.publish()
+        return chunk_store.publish()
 
 
 async def watched(
-    feed: Feed, work: Callable[[Feed], Awaitable[None]], report: Callable[[Progress], object]
+    feed: Feed, work: Callable[[Feed], Awaitable[None]], report: Callable[[JobProgress], object]
 ) -> None:
     async def keep_reporting() -> NoReturn:
         while True:
-            report(Progress(feed.rows, *await feed.progress()))
+            report(JobProgress(feed.rows, *await feed.progress()))
             await asyncio.sleep(_REPORT_EVERY)
 
     if not feed.complete:
@@ -81,4 +83,4 @@ async def watched(
             await work(feed)
         finally:
             reporting.cancel()
-    report(Progress(feed.rows, feed.stored, feed.failed))
+    report(JobProgress(feed.rows, feed.stored, feed.failed))

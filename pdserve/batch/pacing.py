@@ -13,7 +13,7 @@ MOST = 8192
 
 
 @dataclass(frozen=True)
-class Load:
+class ServerLoad:
     """The sum of what the workers' schedulers report."""
 
     ranks: int
@@ -36,7 +36,7 @@ class Load:
         )
 
 
-def keep_full(limit: int, in_flight: int, load: Load) -> int:
+def keep_full(limit: int, in_flight: int, load: ServerLoad) -> int:
     """Keeps a short queue in the engine: with none it idles, and in a long one rows time out."""
     wanted = max(8 * load.ranks, load.running // 2)
     if load.queued > 3 * wanted:
@@ -47,7 +47,7 @@ def keep_full(limit: int, in_flight: int, load: Load) -> int:
     return limit
 
 
-def use_spare(limit: int, in_flight: int, load: Load, *, shared: bool) -> int:
+def use_spare(limit: int, in_flight: int, load: ServerLoad, *, shared: bool) -> int:
     """Leaves room and no queue, so that whoever comes next is served at once.
 
     While others are being served, a row starts only in an engine with no queue, and only one at
@@ -62,7 +62,7 @@ def use_spare(limit: int, in_flight: int, load: Load, *, shared: bool) -> int:
 
 
 @dataclass
-class Company:
+class OtherTraffic:
     """Tells whether others use the router, from its count of requests less the batch's own."""
 
     window: float = 5.0
@@ -85,7 +85,7 @@ class Company:
 
 
 @dataclass
-class Climb:
+class HillClimb:
     """For a server that does not show its load: more in flight for as long as that gives more."""
 
     _rate: float = 0  # rows a second in the last round

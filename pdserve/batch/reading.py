@@ -10,8 +10,8 @@ from typing import IO
 
 from pdserve import delimited, encoding
 from pdserve.batch import codec
-from pdserve.batch.places import Place
-from pdserve.batch.rows import Request, RowError, Template
+from pdserve.batch.locations import Location
+from pdserve.batch.rows import RowError, RowRequest, RowTemplate
 
 LONGEST_LINE = 16 << 20  # characters
 FORMATS = ("jsonl", "csv", "text")
@@ -30,16 +30,16 @@ class _UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Source:
-    place: Place
-    template: Template = field(default_factory=Template)
+    location: Location
+    template: RowTemplate = field(default_factory=RowTemplate)
     format: str | None = None  # None: by the name's ending, else by the first line
 
-    def __iter__(self) -> Iterator[tuple[int, Request | RowError]]:
+    def __iter__(self) -> Iterator[tuple[int, RowRequest | RowError]]:
         """Each row that is not empty, with the number of the line that it begins on."""
-        with self.place.reading() as file:
+        with self.location.reading() as file:
             charset = encoding.detect(file.read(4))
         with (
-            self.place.reading() as file,
+            self.location.reading() as file,
             io.TextIOWrapper(file, charset, "surrogateescape") as text,
         ):
             try:
@@ -48,7 +48,7 @@ class Source:
             except _UnreadableError as error:
                 yield error.args[0], RowError(error.args[1])
 
-    def _request(self, row: object, number: int) -> Request | RowError:
+    def _request(self, row: object, number: int) -> RowRequest | RowError:
         try:
             return row if isinstance(row, RowError) else self.template.request(row, number)
         except RowError as error:
@@ -57,7 +57,7 @@ class Source:
     def _rows(self, lines: Iterator[str]) -> Rows:
         head = list(itertools.islice(lines, delimited.HEADER_WITHIN))
         lines = itertools.chain(head, lines)
-        endings = self.place.name.lower().split(".")[1:]
+        endings = self.location.name.lower().split(".")[1:]
         kind = self.format or next((_BY_ENDING[e] for e in endings[-2:] if e in _BY_ENDING), None)
         if kind == "csv":
             return _table(lines, head, self.template.column)

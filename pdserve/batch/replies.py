@@ -14,7 +14,7 @@ _LONGEST_WAIT = 300.0
 
 
 @dataclass(frozen=True)
-class Reply:
+class RowReply:
     response: dict[str, Any] | None  # as it goes in the output
     code: str | None = None  # None for an answer
     message: str = ""

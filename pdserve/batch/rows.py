@@ -21,7 +21,7 @@ class RowError(ValueError):
     """What is wrong with one row."""
 
 
-class Request(NamedTuple):
+class RowRequest(NamedTuple):
     custom_id: str
     url: str
     body: bytes
@@ -29,7 +29,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Template:
+class RowTemplate:
     """What the command line adds to each row. A row's own values win."""
 
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Template:
     column: str = "prompt"
     endpoint: str | None = None  # if set, every row must be an OpenAI request to it
 
-    def request(self, row: object, number: int) -> Request:
+    def request(self, row: object, number: int) -> RowRequest:
         if isinstance(row, str):
             row = {self.column: row}
         if not isinstance(row, dict):
@@ -58,7 +58,7 @@ class Template:
         if "model" in body and not isinstance(model, str):
             raise RowError("`model` must be a string")
         try:
-            return Request(custom_id, url, codec.encode(body), model)
+            return RowRequest(custom_id, url, codec.encode(body), model)
         except ValueError as error:
             raise RowError(f"cannot be sent as JSON: {error}") from None
 
@@ -92,20 +92,20 @@ class Template:
 
 class Chunk(NamedTuple):
     first: int  # the place of its first row in the input, from 0
-    requests: list[Request]
+    requests: list[RowRequest]
 
 
-class Result(NamedTuple):
+class RowResult(NamedTuple):
     line: bytes
     failed: bool
 
 
 def result(
-    request: Request,
+    request: RowRequest,
     response: dict[str, Any] | None = None,
     code: str | None = None,
     message: str = "",
-) -> Result:
+) -> RowResult:
     """A line of OpenAI's batch output. With a `code` it is an error record."""
     record = {
         "id": f"batch_req_{secrets.token_hex(12)}",
@@ -113,7 +113,7 @@ def result(
         "response": response,
         "error": code and {"code": code, "message": message},
     }
-    return Result(codec.encode(record) + b"\n", code is not None)
+    return RowResult(codec.encode(record) + b"\n", code is not None)
 
 
 def describe_first_error(lines: bytes) -> str | None:

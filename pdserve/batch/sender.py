@@ -13,9 +13,9 @@ import aiohttp
 
 from pdserve.batch import codec, rows
 from pdserve.batch.endpoints import CANARIES
-from pdserve.batch.evidence import Evidence
-from pdserve.batch.replies import Reply
-from pdserve.batch.rows import Chunk, Request, Result
+from pdserve.batch.outages import OutageDetector
+from pdserve.batch.replies import RowReply
+from pdserve.batch.rows import Chunk, RowRequest, RowResult
 from pdserve.batch.server import Server
 from pdserve.batch.throttle import Sharing, Throttle
 from pdserve.errors import PdserveError
@@ -47,9 +47,9 @@ class Sender:
         self._policy = policy
         self._deadlines: set[asyncio.Timeout] = set()  # of the tries in flight
         self._slowest = 0.0  # of the tries that were answered
-        self._chunks: dict[int, list[tuple[Request, asyncio.Task[Result]]]] = {}
+        self._chunks: dict[int, list[tuple[RowRequest, asyncio.Task[RowResult]]]] = {}
         self._ended = self._failed = 0
-        self._evidence = Evidence(server)
+        self._outages = OutageDetector(server)
         self._asked: dict[tuple[str, str | None], float] = {}  # when each canary last ended
         self._canary = asyncio.Lock()
         self._given_up: tuple[str, str] | None = None
@@ -65,7 +65,7 @@ class Sender:
             task.add_done_callback(self._count)
             tasks.append((request, task))
 
-    def _count(self, task: asyncio.Task[Result]) -> None:
+    def _count(self, task: asyncio.Task[RowResult]) -> None:
         self.throttle.leave()
         if task.cancelled():
             return
@@ -74,7 +74,7 @@ class Sender:
         elif error is None:
             self._ended, self._failed = self._ended + 1, self._failed + task.result().failed
 
-    async def finish(self, first: int) -> list[Result]:
+    async def finish(self, first: int) -> list[RowResult]:
         await asyncio.wait([task for _, task in self._chunks[first]])
         return [
             rows.result(request, None, *self._given_up)
@@ -92,7 +92,7 @@ class Sender:
         self.throttle.open_wide()
         self.cancel()
 
-    def cancel(self) -> list[asyncio.Task[Result]]:
+    def cancel(self) -> list[asyncio.Task[RowResult]]:
         return [task for tasks in self._chunks.values() for _, task in tasks if task.cancel()]
 
     async def watch_workers(self) -> NoReturn:
@@ -109,15 +109,15 @@ class Sender:
                     if not deadline.expired():
                         deadline.reschedule(min(soon, deadline.when() or soon))
 
-    async def _see_through(self, request: Request) -> Result:
+    async def _see_through(self, request: RowRequest) -> RowResult:
         if self._given_up:
             return rows.result(request, None, *self._given_up)
-        policy, evidence, url = self._policy, self._evidence, request.url
+        policy, outages, url = self._policy, self._outages, request.url
         strikes, troubled, waited, reprieved = 0.0, None, False, False
         model = request.model or self._server.model
         body = request.body if request.model or not model else _with_model(request.body, model)
         for tries in itertools.count():
-            began, in_outage = time.monotonic(), evidence.is_down(model)
+            began, in_outage = time.monotonic(), outages.is_down(model)
             reply = await self._post(url, model, body, policy.timeout)
             if not reply.transient and not reply.doubtful:
                 break
@@ -125,13 +125,13 @@ class Sender:
             troubled = troubled or failed
             if reply.doubtful:
                 works = await self._has_worked(failed, url, model)
-                if evidence.should_work(url, model, reply):
-                    just_back = in_outage or evidence.was_down(model, began) or reply.lacks_model
+                if outages.should_work(url, model, reply):
+                    just_back = in_outage or outages.was_down(model, began) or reply.lacks_model
                     if not works:
-                        evidence.note_outage(model)
+                        outages.note_outage(model)
                     elif not just_back:
                         break
-                elif evidence.is_right_server(reply):
+                elif outages.is_right_server(reply):
                     break
                 else:
                     patience = min(patience, _FIRST_PATIENCE)
@@ -148,7 +148,7 @@ class Sender:
                     if reprieved or not (waited or reply.doubtful):
                         break
                     reprieved = True
-            elif time.monotonic() - max(troubled, evidence.worked(model)) > patience:
+            elif time.monotonic() - max(troubled, outages.worked(model)) > patience:
                 which = f" (model {model})" if model else ""
                 raise PdserveError(
                     f"{self._server} has answered nothing for {patience:g} s: "
@@ -156,18 +156,18 @@ class Sender:
                 )
             else:
                 waited = True
-                evidence.note_outage(model)
+                outages.note_outage(model)
         return rows.result(request, reply.response, reply.code, reply.message)
 
     async def _has_worked(self, since: float, url: str, model: str | None) -> bool:
         async with self._canary:
-            if max(self._evidence.worked(model), self._asked.get((url, model), 0)) < since:
+            if max(self._outages.worked(model), self._asked.get((url, model), 0)) < since:
                 body = codec.encode(CANARIES[url] | ({"model": model} if model else {}))
                 await self._post(url, model, body, min(60, self._policy.timeout))
                 self._asked[url, model] = time.monotonic()
-        return self._evidence.worked(model) >= since
+        return self._outages.worked(model) >= since
 
-    async def _post(self, url: str, model: str | None, body: bytes, timeout: float) -> Reply:
+    async def _post(self, url: str, model: str | None, body: bytes, timeout: float) -> RowReply:
         server, began, deadline = self._server, time.monotonic(), asyncio.timeout(timeout)
         self.throttle.sent += 1
         try:
@@ -176,26 +176,26 @@ class Sender:
                 reply = await self._exchange(server.url + url, body)
         except TimeoutError:
             said = f"no reply in {time.monotonic() - began:.0f} s"
-            return Reply(None, "timeout", said, transient=True)
+            return RowReply(None, "timeout", said, transient=True)
         except aiohttp.ClientError as error:
             said = http.describe(error).replace(server.url, str(server))
-            return Reply(None, "connection_error", _ascii(said), transient=True)
+            return RowReply(None, "connection_error", _ascii(said), transient=True)
         finally:
             self._deadlines.discard(deadline)
         if reply.status == 401:
             raise server.refusal()
-        self._evidence.note(url, model, reply)
+        self._outages.note(url, model, reply)
         if not reply.transient:
             self._slowest = max(self._slowest, time.monotonic() - began)
         return reply
 
-    async def _exchange(self, url: str, body: bytes) -> Reply:
+    async def _exchange(self, url: str, body: bytes) -> RowReply:
         headers = self._server.headers()
         async with self._session.post(
             url, data=body, headers=headers, allow_redirects=False
         ) as got:
             told = (got.headers.get(key, "") for key in ("X-Request-Id", "Retry-After"))
-            return Reply.of(got.status, await got.read(), *map(_ascii, told))
+            return RowReply.of(got.status, await got.read(), *map(_ascii, told))
 
 
 def _ascii(text: str) -> str:

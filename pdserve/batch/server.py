@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from pdserve import urls
-from pdserve.batch.places import printable
+from pdserve.batch.locations import printable
 from pdserve.engine import loads
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import http

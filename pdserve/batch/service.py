@@ -6,19 +6,19 @@ import os
 import shutil
 from pathlib import Path
 
-from pdserve.batch import orders
-from pdserve.batch.foreman import FINAL, Foreman, Live, Target
-from pdserve.batch.refusals import RefusalError
-from pdserve.batch.shelf import Record, Shelf
+from pdserve.batch import batch_request
+from pdserve.batch.api_error import ApiError
+from pdserve.batch.record_store import Record, RecordStore
+from pdserve.batch.scheduler import FINAL, ActiveJob, BatchTarget, JobScheduler
 
 _MOST_UNFINISHED = 1000
 
 
-class Service:
-    def __init__(self, folder: Path, target: Target) -> None:
-        self.files, self.batches = Shelf.pair(folder)
-        self._foreman = Foreman(self.batches, str(folder), target)
-        self._new: asyncio.Queue[Live] = asyncio.Queue()
+class BatchService:
+    def __init__(self, folder: Path, target: BatchTarget) -> None:
+        self.files, self.batches = RecordStore.pair(folder)
+        self._scheduler = JobScheduler(self.batches, str(folder), target)
+        self._new: asyncio.Queue[ActiveJob] = asyncio.Queue()
         self._born = (self.files.new_id(), self.batches.new_id())
         self._loaded = asyncio.Event()
 
@@ -30,26 +30,28 @@ class Service:
         self._loaded.set()
         async with asyncio.TaskGroup() as group:
             while True:
-                group.create_task(self._foreman.see_through(await self._new.get()))
+                group.create_task(self._scheduler.run_job(await self._new.get()))
 
-    def _recover(self) -> list[Live]:
-        for shelf, born in zip((self.files, self.batches), self._born, strict=True):
-            shelf.sweep(before=born)
+    def _recover(self) -> list[ActiveJob]:
+        for store, born in zip((self.files, self.batches), self._born, strict=True):
+            store.sweep(before=born)
         stored = filter(None, map(self.batches.stored, self.batches.ids()))
-        return [Live(*each) for each in stored if each[0].get("status") not in FINAL]
+        return [ActiveJob(*each) for each in stored if each[0].get("status") not in FINAL]
 
-    def _take(self, job: Live) -> None:
-        self._foreman.live[job.record["id"]] = job
+    def _take(self, job: ActiveJob) -> None:
+        self._scheduler.live[job.record["id"]] = job
         self._new.put_nowait(job)
 
     async def create(self, body: bytes) -> Record:
         await self._loaded.wait()
-        record = await asyncio.to_thread(orders.batch_record, self.batches.new_id(), body)
-        if len(self._foreman.live) >= _MOST_UNFINISHED:
-            raise RefusalError(429, f"{_MOST_UNFINISHED} batches are unfinished. Wait or cancel.")
+        record = await asyncio.to_thread(batch_request.batch_record, self.batches.new_id(), body)
+        if len(self._scheduler.live) >= _MOST_UNFINISHED:
+            raise ApiError(429, f"{_MOST_UNFINISHED} batches are unfinished. Wait or cancel.")
         if (await find(self.files, record["input_file_id"]))["purpose"] != "batch":
-            raise RefusalError(400, "That file is a batch's output.", "input_file_id")
-        job = Live(record, {k: self.files.new_id() for k in ("output_file_id", "error_file_id")})
+            raise ApiError(400, "That file is a batch's output.", "input_file_id")
+        job = ActiveJob(
+            record, {k: self.files.new_id() for k in ("output_file_id", "error_file_id")}
+        )
 
         async def accept() -> None:
             await asyncio.to_thread(self._keep, job)
@@ -58,7 +60,7 @@ class Service:
         await asyncio.shield(accept())
         return record
 
-    def _keep(self, job: Live) -> None:
+    def _keep(self, job: ActiveJob) -> None:
         """With its own link to the input, so that the file may be deleted while it runs."""
         id_ = job.record["id"]
         self.batches.make_room(id_)
@@ -70,23 +72,23 @@ class Service:
         self.batches.put(job.record, **job.private)
 
     def current(self, record: Record) -> Record:
-        return job.record if (job := self._foreman.live.get(record["id"])) else record
+        return job.record if (job := self._scheduler.live.get(record["id"])) else record
 
     async def retrieve(self, batch_id: str) -> Record:
-        job = self._foreman.live.get(batch_id)
+        job = self._scheduler.live.get(batch_id)
         return job.record if job else await find(self.batches, batch_id)
 
     async def cancel(self, batch_id: str) -> Record:
         await self._loaded.wait()
-        if job := self._foreman.live.get(batch_id):
-            await self._foreman.enter(job, "cancelling")
+        if job := self._scheduler.live.get(batch_id):
+            await self._scheduler.enter(job, "cancelling")
         record = job.record if job else await find(self.batches, batch_id)
         if not record["cancelling_at"]:
-            raise RefusalError(409, f"The batch has already ended: it is {record['status']}.")
+            raise ApiError(409, f"The batch has already ended: it is {record['status']}.")
         return record
 
 
-async def find(shelf: Shelf, id_: str) -> Record:
-    if (record := await asyncio.to_thread(shelf.get, id_)) is None:
-        raise RefusalError(404, f"Nothing has the id {id_[:80]!r}.")
+async def find(store: RecordStore, id_: str) -> Record:
+    if (record := await asyncio.to_thread(store.get, id_)) is None:
+        raise ApiError(404, f"Nothing has the id {id_[:80]!r}.")
     return record

@@ -11,7 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
-from pdserve.batch.places import Place
+from pdserve.batch.locations import Location
 from pdserve.errors import PdserveError, UsageError
 
 _AT_ONCE = 4
@@ -20,23 +20,23 @@ _VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "LastModified")
 
 def stage(url: str, cache: Path) -> Path:
     """Returns the local folder. A checkpoint that has changed gets a new one."""
-    place = Place.at(url)
-    root = place.path.rstrip("/")
-    with place.trying("list"):
-        found = place.fs.find(root, detail=True)
+    location = Location.at(url)
+    root = location.path.rstrip("/")
+    with location.trying("list"):
+        found = location.fs.find(root, detail=True)
     files = {
         posixpath.relpath(path, root): info
         for path, info in sorted(found.items())
         if not path.endswith("/") and path != root
     }
     if "config.json" not in files:
-        raise UsageError(f"{place.name} has no config.json\n  Name a checkpoint's folder.")
-    if place.local:
-        return place.local
+        raise UsageError(f"{location.name} has no config.json\n  Name a checkpoint's folder.")
+    if location.local:
+        return location.local
     if outside := [name for name in files if ".." in PurePosixPath(name).parts]:
-        raise UsageError(f"{place.name} lists a file outside itself: {outside[0]}")
+        raise UsageError(f"{location.name} lists a file outside itself: {outside[0]}")
     versions = [(name, [info.get(key) for key in _VERSION_KEYS]) for name, info in files.items()]
-    home = cache / hashlib.sha256(repr((place.name, versions)).encode()).hexdigest()[:16]
+    home = cache / hashlib.sha256(repr((location.name, versions)).encode()).hexdigest()[:16]
     folder = home / (posixpath.basename(root) or "model")  # whose name is the served name
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -44,11 +44,11 @@ def stage(url: str, cache: Path) -> Path:
         target = folder / name
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = Place.at(f"{target}.part")
-            with (place / name).trying("fetch"):
-                place.fs.get_file(f"{root}/{name}", draft.path)
+            draft = Location.at(f"{target}.part")
+            with (location / name).trying("fetch"):
+                location.fs.get_file(f"{root}/{name}", draft.path)
             draft.sync()
-            draft.move_to(Place.at(str(target)))
+            draft.move_to(Location.at(str(target)))
 
     with (home / ".lock").open("w") as lock, ThreadPoolExecutor(_AT_ONCE) as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -26,7 +26,7 @@ class Sharing:
 
     metrics_url: str
     probes_per_second: float  # the supervisor's, which are not users
-    company: pacing.Company = field(default_factory=pacing.Company)
+    other_traffic: pacing.OtherTraffic = field(default_factory=pacing.OtherTraffic)
 
 
 class Throttle:
@@ -45,7 +45,7 @@ class Throttle:
         self._fixed = fixed
         self._sharing = sharing
         self._changed = asyncio.Event()
-        self._climb = pacing.Climb()
+        self._climb = pacing.HillClimb()
         self._round = (time.monotonic(), 0)  # when it began, and the rows that have ended since
         self._calm = 0.0  # the time before which the limit must not rise
         self._rationed = False  # whether a row that ends takes its place away with it
@@ -86,7 +86,7 @@ class Throttle:
                 self._changed.set()
             await asyncio.sleep(_TICK)
 
-    def _decide(self, load: pacing.Load | None, shared: bool) -> int:
+    def _decide(self, load: pacing.ServerLoad | None, shared: bool) -> int:
         if load is None:
             return 1 if self._sharing else self._by_throughput()
         # During a long step a scheduler reports nothing, and its queue only seems to be empty.
@@ -111,18 +111,20 @@ class Throttle:
             await http.check(reply)
             return await reply.read()
 
-    async def _load(self) -> pacing.Load | None:
+    async def _load(self) -> pacing.ServerLoad | None:
         """Of those workers that answer."""
         asked = (self._get(url + loads.PATH) for url in self._server.workers or ())
         replies = await asyncio.gather(*asked, return_exceptions=True)
         with contextlib.suppress(*http.FAILURES):
             bodies = (codec.decode(reply) for reply in replies if isinstance(reply, bytes))
-            return pacing.Load.of([each for body in bodies for each in loads.parse(body)])
+            return pacing.ServerLoad.of([each for body in bodies for each in loads.parse(body)])
         return None
 
     async def _shared(self, sharing: Sharing) -> bool:
         with contextlib.suppress(*http.FAILURES):
             before, slack = self.sent, self.in_flight
             counted = sum(map(float, _REQUESTS.findall(await self._get(sharing.metrics_url))))
-            sharing.company.note(time.monotonic(), counted, self.sent, slack + self.sent - before)
-        return sharing.company.present(time.monotonic(), sharing.probes_per_second)
+            sharing.other_traffic.note(
+                time.monotonic(), counted, self.sent, slack + self.sent - before
+            )
+        return sharing.other_traffic.present(time.monotonic(), sharing.probes_per_second)

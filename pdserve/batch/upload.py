@@ -10,7 +10,7 @@ from typing import IO
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from pdserve.batch.refusals import RefusalError
+from pdserve.batch.api_error import ApiError
 
 LARGEST = 1 << 30
 _LARGEST_FORM = 16 << 10  # all that is not the file itself
@@ -43,7 +43,7 @@ class Form:
     def _small(self, data: bytes) -> bytes:
         self._other += len(data) + 1
         if self._other > _LARGEST_FORM:
-            raise RefusalError(413, f"Fields other than `file` may hold {_LARGEST_FORM} bytes.")
+            raise ApiError(413, f"Fields other than `file` may hold {_LARGEST_FORM} bytes.")
         return data
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
@@ -59,7 +59,7 @@ class Form:
         self._part, self._disposition = options.get(b"name", b"").decode(errors="replace"), b""
         if self._part == "file":
             if self.filename is not None:
-                raise RefusalError(400, "Send one file at a time.", "file")
+                raise ApiError(400, "Send one file at a time.", "file")
             self.filename = options.get(b"filename", b"upload").decode(errors="replace")
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
@@ -74,11 +74,11 @@ class Form:
 async def receive(content_type: str, body: AsyncIterator[bytes], path: Path) -> Form:
     kind, options = parse_options_header(content_type)
     if kind != b"multipart/form-data" or b"boundary" not in options:
-        raise RefusalError(400, "Send multipart/form-data with the fields `file` and `purpose`.")
+        raise ApiError(400, "Send multipart/form-data with the fields `file` and `purpose`.")
 
     def absorb(data: bytes, last: bool = False) -> None:
         if shutil.disk_usage(path).free < _KEEP_FREE:
-            raise RefusalError(507, "The disk is nearly full. Delete some files.")
+            raise ApiError(507, "The disk is nearly full. Delete some files.")
         form.parser.write(data)
         if last:
             file.flush()
@@ -97,11 +97,11 @@ async def receive(content_type: str, body: AsyncIterator[bytes], path: Path) -> 
                     block.clear()
             await asyncio.to_thread(absorb, bytes(block), last=True)
         except FormParserError as error:
-            raise RefusalError(400, f"The form is malformed: {error}") from None
+            raise ApiError(400, f"The form is malformed: {error}") from None
     if not form.whole or form.filename is None:
-        raise RefusalError(400, "The form has no whole `file`.", "file")
+        raise ApiError(400, "The form has no whole `file`.", "file")
     return form
 
 
-def too_large() -> RefusalError:
-    return RefusalError(413, f"A file may hold {LARGEST:,} bytes. Split it.", "file")
+def too_large() -> ApiError:
+    return ApiError(413, f"A file may hold {LARGEST:,} bytes. Split it.", "file")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pdserve.bench import rival, stage, verdict
+from pdserve.bench import baseline, deployer, verdict
 from pdserve.bench.layout import Layout
-from pdserve.bench.load import Load, Method, Run
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.load import LoadRunner, Method, Run
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError, UsageError
 from pdserve.topology.document import to_document
@@ -18,17 +18,17 @@ from pdserve.topology.model import SingleNodeTopology
 
 
 @dataclass
-class Entrant:
+class Variant:
     name: str
     keys: dict[str, Any] = field(repr=False)
     layout: Layout
-    rival_of: "Entrant | None" = None
+    baseline_of: "Variant | None" = None
     gpu_ids: list[int] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     error: str | None = None
 
 
-def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) -> list[Entrant]:
+def variants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) -> list[Variant]:
     if len({topology.engine for topology in topologies}) > 1:
         raise UsageError("one file is simulated and another is not\n  Give them one --engine.")
     names = [file.stem for file in files]
@@ -38,7 +38,7 @@ def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) ->
             for n, file in enumerate(files, 1)
         ]
     found = [
-        Entrant(name, to_document(topology), Layout.of(topology.workers))
+        Variant(name, to_document(topology), Layout.of(topology.workers))
         for name, topology in zip(names, topologies, strict=True)
     ]
     if len(found) > 1:
@@ -49,11 +49,11 @@ def entrants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) ->
             f"{files[0]} is already undivided, so there is no rival to build\n"
             "  Give a second file, or let `pdserve bench tune` try the splits."
         )
-    layout = rival.undivided(
+    layout = baseline.undivided(
         only.layout, len({g for w in topologies[0].workers for g in w.gpu_ids})
     )
     name = "rival" if only.name == "undivided" else "undivided"
-    return [only, Entrant(name, rival.reshaped(only.keys, layout), layout, only)]
+    return [only, Variant(name, baseline.reshaped(only.keys, layout), layout, only)]
 
 
 def visits(count: int, rounds: int, passes: int) -> list[tuple[int, list[int]]]:
@@ -70,44 +70,44 @@ def visits(count: int, rounds: int, passes: int) -> list[tuple[int, list[int]]]:
 
 
 def contest(
-    entered: Sequence[Entrant],
+    entered: Sequence[Variant],
     workload: Workload,
     method: Method,
-    progress: Progress,
+    progress: BenchProgress,
     *,
     rounds: int,
     passes: int,
 ) -> bool:
     """Fills in each entrant's runs or error. False if it was interrupted."""
-    with contextlib.suppress(KeyboardInterrupt), stage.Stage(progress) as host:
+    with contextlib.suppress(KeyboardInterrupt), deployer.Deployer(progress) as host:
         for index, numbers in visits(len(entered), rounds, passes):
-            entrant = entered[index]
-            if entrant.error or sum(not each.error for each in entered) < 2:
+            variant = entered[index]
+            if variant.error or sum(not each.error for each in entered) < 2:
                 continue
-            if entrant.rival_of:
-                entrant.keys = rival.reshaped(
-                    entrant.keys, entrant.layout, entrant.rival_of.gpu_ids
+            if variant.baseline_of:
+                variant.keys = baseline.reshaped(
+                    variant.keys, variant.layout, variant.baseline_of.gpu_ids
                 )
             try:
-                served = host.serve(entrant.keys, f"{entrant.name}: {entrant.layout}")
-                entrant.gpu_ids = served.gpu_ids
-                load = Load(served, workload, method, progress)
+                served = host.serve(variant.keys, f"{variant.name}: {variant.layout}")
+                variant.gpu_ids = served.gpu_ids
+                load = LoadRunner(served, workload, method, progress)
                 for number in numbers:
                     seeded = dataclasses.replace(workload, seed=workload.seed + number)
-                    run = load.run(seeded, f"{entrant.name}, round {number + 1} of {rounds}")
+                    run = load.run(seeded, f"{variant.name}, round {number + 1} of {rounds}")
                     if run.tally.interrupted:
                         raise KeyboardInterrupt
-                    entrant.runs.append(run)
+                    variant.runs.append(run)
                     if run.tally.failed:
-                        stage.settle(served)
+                        deployer.settle(served)
             except PdserveError as error:
-                entrant.error = str(error)
-                progress.say(f"{entrant.name} is out: {error}")
+                variant.error = str(error)
+                progress.say(f"{variant.name} is out: {error}")
         return True
     return False
 
 
-def outcome(entered: Sequence[Entrant], workload: Workload) -> dict[str, Any]:
+def outcome(entered: Sequence[Variant], workload: Workload) -> dict[str, Any]:
     rounds = {each.name: [run.summary for run in each.runs] for each in entered}
     judged = {name: summaries for name, summaries in rounds.items() if len(summaries) > 1}
     if len(judged) > 1:

@@ -12,7 +12,7 @@ _EVERY = 0.5
 _MOST_SAMPLES = 4000
 
 
-class Sample(NamedTuple):
+class GpuSample(NamedTuple):
     at: float
     percent: float | None
     memory_bytes: float | None
@@ -24,7 +24,7 @@ class GpuUse:
 
     def __init__(self, ids: Collection[int] | None) -> None:
         self._ids = ids
-        self._cards: list[tuple[Gpu, Callable[[], nvml.Utilization], list[Sample]]] = []
+        self._cards: list[tuple[Gpu, Callable[[], nvml.Utilization], list[GpuSample]]] = []
         self._due, self._every = 0.0, _EVERY
         self._stack = contextlib.ExitStack()
 
@@ -43,7 +43,7 @@ class GpuUse:
         if at < self._due:
             return
         for _, read, samples in self._cards:
-            samples.append(Sample(at, *read()))
+            samples.append(GpuSample(at, *read()))
         if any(len(samples) > _MOST_SAMPLES for *_, samples in self._cards):
             self._every *= 2
             for *_, samples in self._cards:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdserve.bench import calibration, fleet, metrics
+from pdserve.bench import calibration, load_processes, metrics
 from pdserve.bench.client.endpoint import OPTIONAL, Api
-from pdserve.bench.client.messages import Job
+from pdserve.bench.client.messages import LoadJob
 from pdserve.bench.gpu_use import GpuUse
-from pdserve.bench.greeting import Greeting, greet
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.handshake import Handshake, negotiate
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tally import Tally
 from pdserve.bench.target import Target
 from pdserve.bench.workload.sessions import sessions
@@ -44,9 +44,9 @@ class Run:
     gpu_timelines: dict[str, list[tuple[float, float]]]
 
 
-class Load:
+class LoadRunner:
     def __init__(
-        self, target: Target, workload: Workload, method: Method, progress: Progress
+        self, target: Target, workload: Workload, method: Method, progress: BenchProgress
     ) -> None:
         self.target, self._method, self._progress = target, method, progress
         opening = next(sessions(workload)).turns
@@ -56,7 +56,7 @@ class Load:
         if chosen := method.api or target.api:
             apis = [chosen]
         fields = {k: v for k, v in (OPTIONAL | dict(method.extra_body)).items() if v is not None}
-        job = Job(
+        job = LoadJob(
             endpoint=dataclasses.replace(target.endpoint, api=apis[0], fields=fields),
             workload=workload,
             salt="",
@@ -64,8 +64,8 @@ class Load:
             timeout=method.timeout,
         )
         warmup = max(1, 2 * len(target.workers) - 1) if method.warmup is None else method.warmup
-        greeting = greet(job, apis) if warmup else Greeting(job.endpoint)
-        self._notes = list(greeting.notes)
+        handshake = negotiate(job, apis) if warmup else Handshake(job.endpoint)
+        self._notes = list(handshake.notes)
         if not (method.tokenizer or target.simulated):
             self._notes.append(
                 "no tokenizer was found, so prompts are sized at a token a word, and a trace's "
@@ -73,9 +73,9 @@ class Load:
             )
         self.job = dataclasses.replace(
             job,
-            endpoint=greeting.endpoint,
-            overhead=greeting.overhead,
-            tokenizer=method.tokenizer.path if method.tokenizer and not greeting.counts else None,
+            endpoint=handshake.endpoint,
+            overhead=handshake.overhead,
+            tokenizer=method.tokenizer.path if method.tokenizer and not handshake.counts else None,
         )
         if warmup > 1:
             self.warm_up(warmup - 1, workload.concurrency or max(8, len(target.workers)))
@@ -86,16 +86,20 @@ class Load:
         )
         job = dataclasses.replace(self.job, workload=workload, salt=secrets.token_hex(8))
         with self._progress.showing("warm-up", workload) as show:
-            tally = fleet.run(job, fleet.processes_for(workload, self._method.processes), show)
+            tally = load_processes.run(
+                job, load_processes.processes_for(workload, self._method.processes), show
+            )
         if tally.interrupted:
             raise KeyboardInterrupt
         return tally
 
-    def run(self, workload: Workload, label: str, watch: fleet.Watch = lambda _: False) -> Run:
+    def run(
+        self, workload: Workload, label: str, watch: load_processes.Watch = lambda _: False
+    ) -> Run:
         target, method = self.target, self._method
         salt = method.salt or secrets.token_hex(8)
         job = dataclasses.replace(self.job, workload=workload, salt=salt)
-        processes = fleet.processes_for(workload, method.processes)
+        processes = load_processes.processes_for(workload, method.processes)
         with GpuUse(self._gpu_ids()) as gpus, self._progress.showing(label, workload) as show:
 
             def look(tally: Tally) -> object:
@@ -103,7 +107,7 @@ class Load:
                 gpus.sample(time.monotonic() - tally.origin)
                 return watch(tally)
 
-            tally = fleet.run(job, processes, look)
+            tally = load_processes.run(job, processes, look)
         summary = metrics.summarize(tally, method.slo, target.gpus)
         doubts = metrics.doubts(summary, tally.records(), exact_input=self._made_up)
         summary |= {"gpu_use": gpus.summary(), "salt": salt, "warnings": self._notes + doubts}

@@ -13,7 +13,7 @@ def option(metavar: str, text: str, **more: Any) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """As they were typed. `order.py` checks them."""
+    """As they were typed. `arguments.py` checks them."""
 
     requests: Annotated[
         int | None, option("N", "How many to send. Default: 100.", min=1, max=10**8)

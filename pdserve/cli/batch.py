@@ -12,7 +12,7 @@ from pdserve.errors import PdserveError, UsageError
 
 if TYPE_CHECKING:
     from pdserve.batch.job import Work
-    from pdserve.batch.survey import Survey
+    from pdserve.batch.validation import ValidatedInput
 
 app = typer.Typer(
     help="Completions from a file to a file, on one host or many.",
@@ -79,10 +79,10 @@ def run(
 ) -> None:
     """Give each row of INPUT one result in OUT, in order. The same command resumes."""
     from pdserve.batch import job
-    from pdserve.batch.meter import Meter
-    from pdserve.batch.places import Place
+    from pdserve.batch.locations import Location
+    from pdserve.batch.progress_bar import ProgressBar
     from pdserve.batch.reading import FORMATS, Source
-    from pdserve.batch.rows import Template
+    from pdserve.batch.rows import RowTemplate
     from pdserve.batch.sender import Policy
     from pdserve.cluster import targets
 
@@ -102,19 +102,21 @@ def run(
     parameters: dict[str, Any] = {key: v for key, v in sampling.items() if v is not None}
     parameters |= {"stop": stop} if stop else {}
     parameters |= {key: _value(text) for key, text in _pairs("--param", param).items()}
-    template = Template(dict(sorted(parameters.items())), chat, system, column)
-    source = Source(Place.at(file), template, format_ and format_.lower())
-    wanted = job.Job(
-        source, Place.at(output), _pairs("--label", label), chunk_size, overwrite, restart
+    template = RowTemplate(dict(sorted(parameters.items())), chat, system, column)
+    source = Source(Location.at(file), template, format_ and format_.lower())
+    wanted = job.BatchJob(
+        source, Location.at(output), _pairs("--label", label), chunk_size, overwrite, restart
     )
     patience = patience if patience is not None else 60 if url else 900
-    policy, meter = Policy(concurrency, retries, timeout, patience), Meter()
+    policy, meter = Policy(concurrency, retries, timeout, patience), ProgressBar()
 
-    def arrange(checked: "Survey") -> "Work":
+    def arrange(checked: "ValidatedInput") -> "Work":
         if own:
-            from pdserve.cluster.own import Own
+            from pdserve.cluster.managed import ManagedEngines
 
-            engines = Own(topology, model, device, engine, ray, replicas, nodes_per_replica)
+            engines = ManagedEngines(
+                topology, model, device, engine, ray, replicas, nodes_per_replica
+            )
             return engines(checked, policy, meter.say)
         server = targets.AtUrl(url, model, api_key_env) if url else targets.Running(name, model)
         return server(checked, policy, meter.say)
@@ -184,11 +186,13 @@ def cluster(
     import functools
     import os
 
-    from pdserve.cluster import membership
-    from pdserve.cluster.forming import Former
+    from pdserve.cluster import indexed_job
+    from pdserve.cluster.forming import ClusterFormation
 
     say = functools.partial(print, file=sys.stderr, flush=True)
-    former = Former(membership.read(os.environ), command or (), timeout, say, ray_arg or ())
+    former = ClusterFormation(
+        indexed_job.read(os.environ), command or (), timeout, say, ray_arg or ()
+    )
     _interrupt_on_sigterm()
     try:
         raise typer.Exit(asyncio.run(former.run()))

@@ -56,7 +56,7 @@ def run(
         raise UsageError(f"{message}\n  See `pdserve doctor --help`.")
 
     file = paths[0] if paths and not logs else None
-    inquiry = work.Inquiry(file, host_file, tuple(waive or ()), device, engine)
+    inquiry = work.DoctorOptions(file, host_file, tuple(waive or ()), device, engine)
     if bundle:
         from pdserve.cli import doctor_bundle
 

@@ -26,8 +26,8 @@ _STATE = ("status.json", "events.jsonl", "assignments.json")
 
 
 def pack(
-    inquiry: work.Inquiry, logs: Sequence[Path], name: str | None, output: Path | None
-) -> work.Report:
+    inquiry: work.DoctorOptions, logs: Sequence[Path], name: str | None, output: Path | None
+) -> work.DoctorReport:
     """With `logs`, those take the place of a deployment's."""
     if sources.STDIN in logs:
         raise UsageError("--bundle does not read standard input\n  Save it to a file first.")
@@ -85,7 +85,7 @@ def _versions() -> dict[str, object]:
     }
 
 
-def _secrets(inquiry: work.Inquiry, store: Store | None) -> set[str]:
+def _secrets(inquiry: work.DoctorOptions, store: Store | None) -> set[str]:
     specs = [ProcessSpec("", "", ())]  # what is inherited
     keys = [cache.token(os.environ) or ""]
     if inquiry.file:

@@ -18,7 +18,7 @@ from pdserve.topology.model import Topology
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class DoctorOptions:
     file: Path | None
     host_file: Path | None
     waive: tuple[str, ...]
@@ -27,7 +27,7 @@ class Inquiry:
 
 
 @dataclass(frozen=True)
-class Report:
+class DoctorReport:
     findings: list[Finding]
     inventory: Inventory | None = None
     about: str = ""
@@ -54,7 +54,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' * (number != 1)}"
 
 
-def examine(inquiry: Inquiry) -> Report:
+def examine(inquiry: DoctorOptions) -> DoctorReport:
     waive = catalogue.known_codes(inquiry.waive)
     own: list[Finding] = []
     if inquiry.file:
@@ -66,10 +66,10 @@ def examine(inquiry: Inquiry) -> Report:
     errors = [each for each in own if each.severity is Severity.ERROR]
     findings = errors + findings + [each for each in own if each not in errors]
     about = str(inquiry.file or inquiry.host_file or "This host")
-    return Report(findings, subject.inventory, about, notes=warnings)
+    return DoctorReport(findings, subject.inventory, about, notes=warnings)
 
 
-def load(inquiry: Inquiry) -> Topology:
+def load(inquiry: DoctorOptions) -> Topology:
     from pdserve.cli import loading
 
     assert inquiry.file
@@ -97,12 +97,12 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str],
     return subject, [w for w in made.warnings if w not in placing], own
 
 
-def explain(paths: Sequence[Path], name: str | None) -> Report:
+def explain(paths: Sequence[Path], name: str | None) -> DoctorReport:
     from pdserve.diagnosis import sources
 
     files = sources.expand(paths) if paths else logs_of(Store.find(name))
     about = str(files[0]) if len(files) == 1 else _count(len(files), "log")
-    return Report(scan.diagnose(files), about="Standard input" if about == "-" else about)
+    return DoctorReport(scan.diagnose(files), about="Standard input" if about == "-" else about)
 
 
 def logs_of(store: Store) -> list[Path]:

@@ -72,7 +72,7 @@ def run(
 
     if option is not None and not write:
         raise UsageError("--option chooses what --write writes\n  Add --write topology.yaml.")
-    asked = demand.Asked(
+    asked = demand.PlanRequest(
         context=_count("--context", context),
         input_len=_count("--input-len", input_len),
         output_len=_count("--output-len", output_len),

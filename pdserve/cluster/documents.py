@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from pdserve.batch.places import is_url
+from pdserve.batch.locations import is_url
 from pdserve.cluster import fetching
 from pdserve.errors import UsageError
 from pdserve.host.discovery import discover
@@ -19,7 +19,7 @@ Document = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Wish:
+class ModelRequest:
     """A model for which the planner is to choose the topology."""
 
     model: str
@@ -56,14 +56,14 @@ def on_gpus(device: str | None, engine: str | None) -> bool:
 
 
 async def planned(
-    wish: Wish, *, nodes: int | None = 1, most_nodes: int = 1
+    request: ModelRequest, *, nodes: int | None = 1, most_nodes: int = 1
 ) -> tuple[Document, str]:
     """For hosts like this one, with the reason. With `nodes` None, as few as hold the model."""
-    model = await fetching.stage(wish.model) if is_url(wish.model) else wish.model
+    model = await fetching.stage(request.model) if is_url(request.model) else request.model
     inventory = discover()
     if nodes in (None, 1):
         try:
-            document, why = topology_for(model, inventory, device=wish.device)
+            document, why = topology_for(model, inventory, device=request.device)
         except UsageError:
             if nodes == 1 or not inventory.gpus:
                 raise
@@ -71,11 +71,11 @@ async def planned(
             if nodes in (None, 1):  # then room was not what it lacked, or there is none
                 raise
     if nodes not in (None, 1):
-        cards = len(inventory.gpus) if on_gpus(wish.device, wish.engine) else 0
+        cards = len(inventory.gpus) if on_gpus(request.device, request.engine) else 0
         tp, device = nodes * (cards or 1), "cuda" if cards else "cpu"
         document = {"direct": {"count": 1, "tp": tp}, "gpu_budget": tp, "device": device}
         why = f"one worker of tp {tp} across {nodes} hosts, on {device}"
-    given = {"model": wish.model, "device": wish.device, "engine": wish.engine}
+    given = {"model": request.model, "device": request.device, "engine": request.engine}
     return document | {key: value for key, value in given.items() if value}, why
 
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from pdserve import fetcher
-from pdserve.batch.places import is_url, printable
+from pdserve.batch.locations import is_url, printable
 from pdserve.engine import model
 from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.store import home

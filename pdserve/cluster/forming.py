@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pdserve.cluster import connection
-from pdserve.cluster.membership import Membership
+from pdserve.cluster.indexed_job import IndexedNode
 from pdserve.cluster.node import MARK
 from pdserve.engine import logs
 from pdserve.errors import PdserveError, UsageError
@@ -34,8 +34,8 @@ _TICK = 0.1
 
 
 @dataclass
-class Former:
-    member: Membership
+class ClusterFormation:
+    member: IndexedNode
     command: Sequence[str]
     timeout: float
     say: Callable[[str], object]
@@ -160,7 +160,7 @@ class Former:
             return await first_of(verdict(), take_part())
 
     @contextlib.asynccontextmanager
-    async def _ray(self, args: list[str]) -> AsyncIterator["_Kept"]:
+    async def _ray(self, args: list[str]) -> AsyncIterator["_RayProcess"]:
         mark = json.dumps({f"{MARK}{self.member.index}": 1})
         args += ["--block", "--disable-usage-stats", "--log-style=record", f"--resources={mark}"]
         async with _kept("start", *args, *self.ray_args) as ray:
@@ -174,7 +174,7 @@ class Former:
 
 
 @dataclass
-class _Kept:
+class _RayProcess:
     child: Child
     log: LogReader
 
@@ -190,12 +190,12 @@ def _last_words(output: str) -> list[str]:
 
 
 @contextlib.asynccontextmanager
-async def _kept(*args: str) -> AsyncIterator[_Kept]:
+async def _kept(*args: str) -> AsyncIterator[_RayProcess]:
     spec = ProcessSpec("ray", "ray", python_module("pdserve.cluster.node", *args), _ENV)
     with tempfile.TemporaryDirectory(prefix="pdserve-") as scratch:
         log = Path(scratch) / "log"
         child = await Child.spawn(spec, log)
         try:
-            yield _Kept(child, LogReader(log, back=None))
+            yield _RayProcess(child, LogReader(log, back=None))
         finally:
             await child.close()

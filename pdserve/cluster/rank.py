@@ -32,7 +32,7 @@ from pdserve.topology.model import SingleNodeTopology
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Of a host in its replica. It has nothing to do with which chunks the replica runs."""
 
     rank: int
@@ -59,7 +59,7 @@ class RankAllocation(Allocation):
     """Of the share as a worker of its own, with that worker's command widened to the whole."""
 
     whole: SingleNodeTopology
-    place: Place
+    place: RankInfo
 
     def process(self, id_: str) -> ProcessSpec:
         place, setting, whole = self.place, self.host.setting, self.whole.workers[0]
@@ -82,7 +82,7 @@ class RankAllocation(Allocation):
 
 
 @contextlib.contextmanager
-def allocate_rank(document: Document, place: Place) -> Iterator[RankAllocation]:
+def allocate_rank(document: Document, place: RankInfo) -> Iterator[RankAllocation]:
     share = share_of(document, place.nodes)
     direct = {k: v for k, v in document["direct"].items() if k in ("args", "env")}
     local = {"direct": direct | {"count": 1, "tp": share}, "gpu_budget": share, "spare": False}
@@ -128,7 +128,7 @@ class Rank:
 
 
 @contextlib.asynccontextmanager
-async def running(document: Document, place: Place) -> AsyncIterator[Rank]:
+async def running(document: Document, place: RankInfo) -> AsyncIterator[Rank]:
     store = Store(f"rank-{secrets.token_hex(4)}")
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(store.own())

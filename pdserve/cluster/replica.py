@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from pdserve.batch.rows import Chunk, Result
+from pdserve.batch.rows import Chunk, RowResult
 from pdserve.batch.sender import Policy, Sender, sending
 from pdserve.cluster import documents, rank, serving
 from pdserve.cluster.documents import Document
@@ -35,7 +35,7 @@ class Replica:
         book = self._stack.enter_context(contextlib.closing(PortBook(scatter=True)))
         return book.pick(length=DP_ATTENTION_PORTS)
 
-    async def start(self, place: rank.Place | None = None) -> None:
+    async def start(self, place: rank.RankInfo | None = None) -> None:
         """Returns once it is proved. With a `place`, it is one host's share of a replica."""
         if place:
             share = await self._stack.enter_async_context(rank.running(self._document, place))
@@ -58,7 +58,7 @@ class Replica:
     async def begin(self, chunk: Chunk) -> None:
         await self._sender.begin(chunk)
 
-    async def finish(self, first: int) -> list[Result]:
+    async def finish(self, first: int) -> list[RowResult]:
         return await self._sender.finish(first)
 
     async def tally(self) -> tuple[int, int]:

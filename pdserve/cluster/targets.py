@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 from pdserve.batch.feed import Feed
 from pdserve.batch.job import Work
-from pdserve.batch.places import printable
+from pdserve.batch.locations import printable
 from pdserve.batch.sender import Policy, sending
 from pdserve.batch.server import Server, base_url
-from pdserve.batch.survey import Survey
+from pdserve.batch.validation import ValidatedInput
 from pdserve.errors import PdserveError, UsageError
 
 Say = Callable[[str], object]
 
 
-def check_models(checked: Survey, served: Sequence[str], default: str | None, say: Say) -> None:
+def check_models(
+    checked: ValidatedInput, served: Sequence[str], default: str | None, say: Say
+) -> None:
     """A server that has one model may answer to any name, so a strange one is only a warning."""
     if None in checked.models and default is None and len(served) > 1:
         raise UsageError(
@@ -34,7 +36,7 @@ class AtUrl:
     model: str | None
     key_variable: str
 
-    def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
+    def __call__(self, checked: ValidatedInput, policy: Policy, say: Say) -> Work:
         key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"{self.key_variable} has a character that cannot be sent in a header")
@@ -61,7 +63,7 @@ class Running:
     name: str | None
     model: str | None
 
-    def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
+    def __call__(self, checked: ValidatedInput, policy: Policy, say: Say) -> Work:
         from pdserve.cluster import serving
         from pdserve.process.tasks import first_of
         from pdserve.service import remote

@@ -44,7 +44,7 @@ class Sign:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fault:
+class KnownFault:
     code: str
     area: str
     severity: Severity
@@ -59,7 +59,7 @@ class Fault:
 
 
 @functools.cache
-def faults() -> Mapping[str, Fault]:
+def faults() -> Mapping[str, KnownFault]:
     """By code. Of two whose signs fit one line, the earlier is the more specific."""
     found = {}
     for path in sorted((_FOLDER / "faults").glob("*.toml")):
@@ -68,7 +68,7 @@ def faults() -> Mapping[str, Fault]:
             row["severity"], row["handling"] = Severity(row["severity"]), Handling(row["handling"])
             row["signs"] = tuple(map(Sign.parse, row.get("signs", ())))
             row["restates"] = tuple(row.get("restates", ()))
-            found[row["code"]] = Fault(area=area["title"], **row)
+            found[row["code"]] = KnownFault(area=area["title"], **row)
     return found
 
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pdserve.diagnosis import catalogue, lines, sieve, verdicts
+from pdserve.diagnosis import catalogue, lines, prefilter, verdicts
 from pdserve.diagnosis.lines import Stamp
-from pdserve.diagnosis.verdicts import Traceback, Verdict
+from pdserve.diagnosis.verdicts import LineVerdict, Traceback
 
-_NEW_LIFE = re.compile(rf"--- [\d-]+ [\d:]+{sieve.NEW_LIFE}")
+_NEW_LIFE = re.compile(rf"--- [\d-]+ [\d:]+{prefilter.NEW_LIFE}")
 # A process that writes one of these has survived what came before.
 _PROGRESS = (b"Load weight ", b"fired up and ready", b"Prefill batch", b"Decode batch")
 _LIVES = 50
@@ -19,7 +19,7 @@ _LOOK_BACK = 300
 
 @dataclass(frozen=True)
 class Sighting:
-    verdict: Verdict
+    verdict: LineVerdict
     stamp: Stamp | None  # its own, or the last one before it
 
 
@@ -35,7 +35,7 @@ class Life:
         else:
             self._add_known(sighting, sighting.verdict)
 
-    def _add_known(self, sighting: Sighting, verdict: Verdict) -> None:
+    def _add_known(self, sighting: Sighting, verdict: LineVerdict) -> None:
         # A Rust panic gives its place on one line, and its message on the next.
         key, last = next(reversed(self.sightings.items()), (None, None))
         if last and "panicked at" in last.verdict.quote and last.verdict.line + 1 == verdict.line:
@@ -46,7 +46,7 @@ class Life:
         if not any(map(self.sightings.get, fault.restates)):
             self.sightings.setdefault(verdict.code, sighting)
 
-    def _add_unknown(self, sighting: Sighting, verdict: Verdict) -> None:
+    def _add_unknown(self, sighting: Sighting, verdict: LineVerdict) -> None:
         strength = (verdict.fatal, verdict.marked)
         key = (strength, re.sub(r"[\da-f]+", "", verdict.quote))
         old = self.sightings.get(key)
@@ -65,7 +65,7 @@ def _is_text(block: bytes) -> bool:
     return head.count("\ufffd") + head.count("\0") < len(head) / 4
 
 
-class Log:
+class ScannedLog:
     def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
         self.name = name
         self.lives = collections.deque([Life()], _LIVES)
@@ -99,11 +99,11 @@ class Log:
             self.zone = lines.zone_between(previous, stamp)
 
     def _read(self, block: bytes) -> None:
-        rows, sifted = block.split(b"\n"), sieve.Sieve(block)
-        self._progress_signs = tuple(filter(sifted.may_hold, _PROGRESS))
+        rows, candidates = block.split(b"\n"), prefilter.Prefilter(block)
+        self._progress_signs = tuple(filter(candidates.may_hold, _PROGRESS))
         unread = self._follow_traceback(rows, 0)
         since = 0  # rows before this one have been searched for progress
-        for index in sifted.suspects():
+        for index in candidates.suspects():
             if index >= unread:
                 self._note_progress(b"\n".join(rows[since:index]), since)
                 self._catch_up(rows, index)

@@ -9,8 +9,8 @@ from enum import IntEnum
 from pathlib import Path
 
 from pdserve.diagnosis import catalogue, lines, sources
-from pdserve.diagnosis.reader import Log
-from pdserve.diagnosis.verdicts import UNKNOWN, Verdict
+from pdserve.diagnosis.reader import ScannedLog
+from pdserve.diagnosis.verdicts import UNKNOWN, LineVerdict
 from pdserve.engine.logs import plain
 from pdserve.errors import UsageError
 from pdserve.findings import Finding, Severity
@@ -34,7 +34,7 @@ class _Event:
     rank: _Rank
     moment: float
     source: str
-    verdict: Verdict
+    verdict: LineVerdict
 
 
 def diagnose(paths: Sequence[Path], since: Mapping[Path, int] | None = None) -> list[Finding]:
@@ -50,7 +50,7 @@ def diagnose(paths: Sequence[Path], since: Mapping[Path, int] | None = None) -> 
             offset = offset if offset and offset <= path.stat().st_size else 0
             skipped = sources.lines_before(path, offset) if offset else 0
             name = "stdin" if path == sources.STDIN else str(path)
-            logs.append(Log(name, sources.blocks(path, offset), skipped))
+            logs.append(ScannedLog(name, sources.blocks(path, offset), skipped))
         except OSError as error:
             raise UsageError(
                 f"cannot read {path}: {error.strerror or error}\n"
@@ -64,7 +64,7 @@ def diagnose(paths: Sequence[Path], since: Mapping[Path, int] | None = None) -> 
 
 def diagnose_text(text: str, source: str) -> list[Finding]:
     """For a process's last output, or the text of an error."""
-    return _findings([Log(source, [text.encode(errors="replace")])], every_life=False)
+    return _findings([ScannedLog(source, [text.encode(errors="replace")])], every_life=False)
 
 
 def root_error(output: str, *, marked_only: bool = False) -> str | None:
@@ -72,13 +72,13 @@ def root_error(output: str, *, marked_only: bool = False) -> str | None:
 
     If it was ended from outside, only an error that the engine itself marks as fatal counts.
     """
-    events = _events([Log("", [output.encode(errors="replace")])], every_life=False)
+    events = _events([ScannedLog("", [output.encode(errors="replace")])], every_life=False)
     errors = [e for e in events if e.rank <= _Rank.CONSEQUENCE and e.verdict.marked >= marked_only]
     first = min(errors, key=lambda event: (event.rank, event.moment), default=None)
     return first.verdict.quote.partition("\n")[0] if first else None
 
 
-def _findings(logs: Sequence[Log], *, every_life: bool) -> list[Finding]:
+def _findings(logs: Sequence[ScannedLog], *, every_life: bool) -> list[Finding]:
     groups: dict[object, list[_Event]] = {}
     for event in sorted(_events(logs, every_life), key=lambda event: (event.rank, event.moment)):
         verdict = event.verdict
@@ -89,11 +89,11 @@ def _findings(logs: Sequence[Log], *, every_life: bool) -> list[Finding]:
     return [finding for finding in found if finding not in surplus]
 
 
-def _events(logs: Sequence[Log], every_life: bool) -> Iterator[_Event]:
+def _events(logs: Sequence[ScannedLog], every_life: bool) -> Iterator[_Event]:
     shared_zone = next((log.zone for log in logs if log.zone is not None), None)
     any_date = next((log.dated for log in logs if log.dated), None)
 
-    def when(log: Log, stamp: lines.Stamp | None) -> float:
+    def when(log: ScannedLog, stamp: lines.Stamp | None) -> float:
         """A process that failed before it wrote any time failed early."""
         dated = log.dated or any_date
         year = time.gmtime(dated.seconds if dated else None).tm_year
@@ -120,7 +120,7 @@ def _events(logs: Sequence[Log], every_life: bool) -> Iterator[_Event]:
                 yield _Event(rank, moment, plain(log.name), sighting.verdict)
 
 
-def _rank(verdict: Verdict, survived: bool) -> _Rank:
+def _rank(verdict: LineVerdict, survived: bool) -> _Rank:
     fault = catalogue.faults()[verdict.code]
     if fault.severity is not Severity.ERROR:
         return _Rank[fault.severity.name]

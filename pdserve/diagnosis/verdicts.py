@@ -29,7 +29,7 @@ _LONGEST_QUOTE = 400
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LineVerdict:
     code: str
     line: int
     quote: str
@@ -52,12 +52,12 @@ def quotes_a_user(text: str) -> bool:
     return ": obj=" in text[:200]
 
 
-def _known(lines: Sequence[tuple[int, str]]) -> Verdict | None:
+def _known(lines: Sequence[tuple[int, str]]) -> LineVerdict | None:
     whole = "\n".join(text for _, text in lines)
     for sign, code in [each for each in _signs() if each[0].pieces[0] in whole]:
         for number, text in lines:
             if sign.is_in(text):
-                return Verdict(code, number, _quote(text, text.find(sign.pieces[-1])))
+                return LineVerdict(code, number, _quote(text, text.find(sign.pieces[-1])))
     return None
 
 
@@ -67,10 +67,10 @@ def _quote(text: str, about: int = 0) -> str:
     return "..." * bool(start) + text[start:end].strip() + "..." * (len(text) > end)
 
 
-def judge(number: int, text: str) -> Verdict | None:
+def judge(number: int, text: str) -> LineVerdict | None:
     verdict = _known([(number, text)])
     if not verdict and ((fatal := _FATAL.search(text[:1000])) or _ERROR.match(text)):
-        verdict = Verdict(UNKNOWN, number, _quote(text), fatal=bool(fatal))
+        verdict = LineVerdict(UNKNOWN, number, _quote(text), fatal=bool(fatal))
     return verdict if verdict and not _is_harmless(text) else None
 
 
@@ -117,7 +117,7 @@ class Traceback:
         """Whether it goes on after a line that it did not take."""
         return self._in_frames and number - self.start < _LONGEST_TRACEBACK
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> LineVerdict | None:
         marked = bool(_MARKED.search(self.heading) or self.before.startswith("Exception in thread"))
         number, last = self._raised or (self.start, f"{self.heading} (cut short)")
         known = _known([*self._said, (self.start, self.heading)])
@@ -129,7 +129,7 @@ class Traceback:
         if excused and not marked:
             return None
         if known:
-            return Verdict(known.code, known.line, known.quote, True, marked)
+            return LineVerdict(known.code, known.line, known.quote, True, marked)
         first = self._said[0] if self._said else (number, last)
         quote = _quote(last) + (f"\n  raised from {_quote(first[1])}" if first[1] != last else "")
-        return Verdict(UNKNOWN, number, quote, True, marked)
+        return LineVerdict(UNKNOWN, number, quote, True, marked)

@@ -45,7 +45,7 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
 
 
 def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
-    seats = _seats(pool, layout)
+    placed = _place(pool, layout)
     split = layout.prefill[0] > 0
     buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
     workers = tuple(
@@ -56,9 +56,9 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
             ep=auto_ep(shape, tp),
             fit=room.room(shape, pool, tp, demand, role, buffers[role]),
             staging_bytes=buffers[role],
-            gpu_ids=tuple(itertools.chain(*seats[role])),
+            gpu_ids=tuple(itertools.chain(*placed[role])),
             path=pool.path(
-                pair for seat in seats[role] for pair in itertools.combinations(seat, 2)
+                pair for worker in placed[role] for pair in itertools.combinations(worker, 2)
             ),
         )
         for role, (count, tp) in layout.roles.items()
@@ -67,17 +67,17 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
 
 
-def _seats(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
+def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     """Much as `up` would place the workers, without its search for each of dozens of layouts."""
-    seats: dict[Role, list[tuple[int, ...]]] = {}
+    placed: dict[Role, list[tuple[int, ...]]] = {}
     taken: set[int] = set()
     for role, (count, tp) in sorted(layout.roles.items(), key=lambda item: -item[1][1]):
-        seats[role] = [group for group in pool.groups(tp) if taken.isdisjoint(group)][:count]
-        taken.update(*seats[role])
-        while len(seats[role]) < count:  # the wider workers have broken up this role's groups
-            seats[role].append(tuple(card for card in pool.ids if card not in taken)[:tp])
-            taken.update(seats[role][-1])
-    return seats
+        placed[role] = [group for group in pool.groups(tp) if taken.isdisjoint(group)][:count]
+        taken.update(*placed[role])
+        while len(placed[role]) < count:  # the wider workers have broken up this role's groups
+            placed[role].append(tuple(card for card in pool.ids if card not in taken)[:tp])
+            taken.update(placed[role][-1])
+    return placed
 
 
 def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:

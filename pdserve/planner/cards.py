@@ -22,7 +22,7 @@ class Speeds:
 
 
 @dataclass(frozen=True)
-class Card:
+class CardSpec:
     name: str
     memory_bytes: int
     speeds: Speeds | None  # None for a card that is not in the table
@@ -34,9 +34,9 @@ class Card:
         return capability.of(self.name)
 
 
-def _card(name: str, mib: int, speeds: Speeds, system: str | None = None) -> Card:
+def _card(name: str, mib: int, speeds: Speeds, system: str | None = None) -> CardSpec:
     bridged = any(word in name for word in ("PCIe", "NVL", "RTX", "A30", "A40", "GH200"))
-    return Card(name, mib << 20, speeds, bool(speeds.nvlink) and not bridged, system)
+    return CardSpec(name, mib << 20, speeds, bool(speeds.nvlink) and not bridged, system)
 
 
 # Memory is in MiB, as nvidia-smi shows it.
@@ -80,14 +80,14 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[a-z0-9]+", re.sub(r"rtx(pro)?", r" \1 ", name.lower())))
 
 
-def recognise(name: str) -> Card | None:
+def recognise(name: str) -> CardSpec | None:
     """The most specific card whose words are all in a driver's name for one."""
     words = _words(name)
     matches = [card for card in CARDS if _words(card.name) <= words and "laptop" not in words]
     return max(matches, key=lambda card: len(_words(card.name)), default=None)
 
 
-def named(name: str) -> Card:
+def named(name: str) -> CardSpec:
     """As a user types it. `H100-94GB` is refused rather than taken for the 80 GB card."""
     card = recognise(name) or recognise(f"RTX {name}")
     sizes = [int(size) for size in re.findall(r"(?<![a-z0-9])(\d{1,4}) ?gi?b?\b", name.lower())]

@@ -4,8 +4,8 @@ from typing import Any
 
 from pdserve.errors import UsageError
 from pdserve.host.inventory import Inventory
-from pdserve.planner import kernels, machine, measurements, sentences, topology_file
-from pdserve.planner.demand import Asked
+from pdserve.planner import kernels, machine, measurements, topology_file, wording
+from pdserve.planner.demand import PlanRequest
 from pdserve.planner.options import nearest
 from pdserve.planner.plan import Plan, make_plan
 from pdserve.sizing.source import read_model
@@ -29,7 +29,7 @@ def topology_for(
     plan = make_plan(
         read_model(model),
         inventory,
-        Asked(),
+        PlanRequest(),
         pools=pools,
         measured=measurements.recorded(),
         use_kernels=kernels.is_installed(),
@@ -38,9 +38,9 @@ def topology_for(
     if not best or topology_file.lacks_weights(best):
         raise UsageError(f"cannot serve {model} here\n  " + "\n  ".join(why_not(plan)))
     because = ", as this host has no GPU" if best.pool.on_cpu and not device else ""
-    where = because if best.pool.on_cpu else f" on {sentences.pool(best.pool)}"
-    line = f"{best.name}{where}, context {best.demand.context:,}. {sentences.estimate(best)}"
-    return topology_file.keys(best), f"{line} {sentences.staging(best)}".rstrip()
+    where = because if best.pool.on_cpu else f" on {wording.pool(best.pool)}"
+    line = f"{best.name}{where}, context {best.demand.context:,}. {wording.estimate(best)}"
+    return topology_file.keys(best), f"{line} {wording.staging(best)}".rstrip()
 
 
 def why_not(plan: Plan) -> list[str]:
@@ -50,7 +50,7 @@ def why_not(plan: Plan) -> list[str]:
     if not plan.pools:
         return [*plan.notes, "This host has no free GPU. `--device cpu` serves on the CPU."]
     several = plan.model.has_choices
-    lines = [sentences.misfit(misfit, quantised=several) for misfit in nearest(plan.misfits)[:3]]
+    lines = [wording.misfit(misfit, quantised=several) for misfit in nearest(plan.misfits)[:3]]
     for option in plan.options[:1]:
         if why := topology_file.obstacle(option):
             lines.append(why)

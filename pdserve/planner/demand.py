@@ -44,7 +44,7 @@ class Demand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Asked:
+class PlanRequest:
     """As the user gave it. None takes the default."""
 
     context: int | None = None
@@ -55,7 +55,7 @@ class Asked:
     kv_dtype: str | None = None
     quantization: str | None = None
 
-    def with_trace(self, path: Path) -> "Asked":
+    def with_trace(self, path: Path) -> "PlanRequest":
         """Mean lengths, as they decide the work that a request is."""
         from pdserve import traces
 

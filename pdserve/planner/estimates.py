@@ -10,8 +10,8 @@ from pdserve.engine import cpu
 from pdserve.planner import candidates, kernels, machine, roofline
 from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import Estimate, Option, Workers
+from pdserve.planner.queue_model import QueueModel
 from pdserve.planner.roofline import Costs, Roofline
-from pdserve.planner.service import Service
 from pdserve.sizing import fit, resolution
 
 _NEAREST_MEASUREMENTS = 7
@@ -69,11 +69,11 @@ def _estimated(
 
 def _service(
     option: Option, tables: kernels.Kernels | None, prefill: float, decode: float
-) -> Service:
+) -> QueueModel:
     first, last, demand, pool = option.workers[0], option.workers[-1], option.demand, option.pool
     room = (last.fit.kv_tokens or math.inf) / (demand.input_len + demand.output_len / 2)
     graphed = 256 if last.tp < 4 else 512  # SGLang's largest CUDA graph
-    return Service(
+    return QueueModel(
         prefill=_costs(option, first, tables),
         decode=_costs(option, last, tables),
         prefills=first.count if option.transfer else 0,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pdserve.host.inventory import Inventory
 from pdserve.planner import kernels, machine, measurements
-from pdserve.planner.demand import Asked
+from pdserve.planner.demand import PlanRequest
 from pdserve.planner.options import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.sizing.source import Model, read_shape
@@ -37,7 +37,7 @@ def best_layouts(
     plan = make_plan(
         Model((shape,), {}),
         inventory,
-        Asked(input_len=input_len, output_len=output_len, slo=slo),
+        PlanRequest(input_len=input_len, output_len=output_len, slo=slo),
         pools=pools,
         measured=measurements.recorded(),
         use_kernels=kernels.is_installed(),

@@ -11,7 +11,7 @@ from pdserve.errors import UsageError
 from pdserve.host import placement
 from pdserve.host.inventory import Gpu, Inventory, Link
 from pdserve.planner import cards
-from pdserve.planner.cards import Card, Speeds
+from pdserve.planner.cards import CardSpec, Speeds
 from pdserve.sizing.config import printable
 from pdserve.topology.roles import Role
 
@@ -35,7 +35,7 @@ class Interconnect:
 class Pool:
     """Free cards of one kind. On the CPU, its ids are slots that share the cores and the memory."""
 
-    card: Card
+    card: CardSpec
     ids: tuple[int, ...]
     inventory: Inventory
     on_cpu: bool = False
@@ -74,8 +74,8 @@ class Pool:
                     placement.PlacementRequest(str(n), "", Role.DIRECT, tp)
                     for n in range(len(found))
                 ]
-                seats = placement.place(self.inventory, wants, allowed=self.ids)
-                found = [seat.gpu_ids for seat in seats.values()]
+                placed = placement.place(self.inventory, wants, allowed=self.ids)
+                found = [worker.gpu_ids for worker in placed.values()]
             self._groups[tp] = sorted(
                 found, key=lambda group: -(self.path_within(group).speed or 0)
             )
@@ -101,9 +101,9 @@ def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[Pool]:
     for (name, _, sliced), gpus in kinds.items():
         known = None if sliced else cards.recognise(name)
         memory = min(gpu.memory_bytes for gpu in gpus)
-        card = Card(printable(name) or "GPU", memory, None)
+        card = CardSpec(printable(name) or "GPU", memory, None)
         if known:
-            card = Card(known.name, memory, known.speeds, known.switched, known.system)
+            card = CardSpec(known.name, memory, known.speeds, known.switched, known.system)
         pools.append(Pool(card, tuple(gpu.id for gpu in gpus[:most]), inventory, sliced=sliced))
     return sorted(pools, key=lambda pool: -pool.card.memory_bytes * len(pool.ids))
 
@@ -113,13 +113,13 @@ def cpu_pool(inventory: Inventory, slots: int = 1) -> Pool | None:
         return None
     cores = (inventory.cpus or 1) / slots
     speeds = Speeds(memory=min(5 * cores, 80 / slots), bf16=0.05 * cores)
-    card = Card("CPU", inventory.memory_bytes // slots, speeds)
+    card = CardSpec("CPU", inventory.memory_bytes // slots, speeds)
     return Pool(card, tuple(range(slots)), inventory, on_cpu=True)
 
 
 def imagined(text: str) -> Inventory:
     """The host that `--gpus 8xH100`, `2xA100,2xL40S` or `4x48GB` describes."""
-    found: list[Card] = []
+    found: list[CardSpec] = []
     for term in re.split(r"[,+]", text):
         match = _TERM.fullmatch(term.strip())
         if not match or term.strip().isdigit():
@@ -130,9 +130,11 @@ def imagined(text: str) -> Inventory:
                 f"--gpus: one host has 1 to {MAX_CARDS} cards, not {len(found) + count}"
             )
         size = re.fullmatch(r"([1-9]\d{0,3}) ?gi?b?", match[2], re.IGNORECASE)
-        found += [Card("GPU", int(size[1]) << 30, None) if size else cards.named(match[2])] * count
+        found += [
+            CardSpec("GPU", int(size[1]) << 30, None) if size else cards.named(match[2])
+        ] * count
 
-    def links(card: Card, own: int) -> dict[int, Link]:
+    def links(card: CardSpec, own: int) -> dict[int, Link]:
         others = ((id_, other) for id_, other in enumerate(found) if id_ != own)
         return {
             i: Link.NVLINK if card.switched and card == other else Link.NODE for i, other in others

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pdserve.host.inventory import Inventory
-from pdserve.planner import candidates, estimates, machine, roofline, room, sentences
-from pdserve.planner.demand import Asked, Demand
+from pdserve.planner import candidates, estimates, machine, roofline, room, wording
+from pdserve.planner.demand import Demand, PlanRequest
 from pdserve.planner.machine import Pool
 from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import WITHIN_ERROR, Misfit, Option
@@ -36,7 +36,7 @@ class Plan:
 def make_plan(
     model: Model,
     inventory: Inventory,
-    asked: Asked,
+    asked: PlanRequest,
     *,
     pools: Sequence[Pool] | None = None,
     measured: Sequence[Measurement] = (),
@@ -84,7 +84,7 @@ def make_plan(
         options.sort(key=lambda option: (*_rank(option)[:2], -(option.shape.weight_bytes or 0)))
     shape = options[0].shape if options else model.variants[0]
     demand = asked.settle(shape)
-    notes += [sentences.staging(option) for option in options[:1]]
+    notes += [wording.staging(option) for option in options[:1]]
     notes = [*shape.notes, *demand.notes, *_unknowns(shape, inventory, pools), *notes]
     return Plan(
         model=model,

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from pdserve.planner import sentences, topology_file, units
+from pdserve.planner import topology_file, units, wording
 from pdserve.planner.options import WITHIN_ERROR, Option, nearest
 from pdserve.planner.plan import Plan
 from pdserve.tables import aligned
@@ -14,17 +14,17 @@ _BEST = 4  # shown besides the best of each kind
 
 
 def report(plan: Plan, *, everything: bool = False) -> str:
-    hardware = " and ".join(map(sentences.pool, plan.pools)) or "no free hardware"
+    hardware = " and ".join(map(wording.pool, plan.pools)) or "no free hardware"
     sections = [list(_model(plan))]
     if plan.shape.generates:
-        sections.append([*_wrapped([f"On {hardware}"]), f"  {sentences.demand(plan.demand)}"])
+        sections.append([*_wrapped([f"On {hardware}"]), f"  {wording.demand(plan.demand)}"])
     if plan.options:
         sections += [_table(plan, everything), _wrapped(_verdict(plan))]
     elif plan.misfits:
         sections.append(["Nothing fits."])
     if plan.misfits:
         several = plan.model.has_choices
-        misfits = (sentences.misfit(each, quantised=several) for each in nearest(plan.misfits))
+        misfits = (wording.misfit(each, quantised=several) for each in nearest(plan.misfits))
         sections.append(["Does not fit", *_wrapped(misfits, "  ")])
     if plan.notes:
         sections.append(_wrapped(f"Note: {note}" for note in plan.notes))
@@ -184,9 +184,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
         advice = "" if plan.demand.slo else " To rank by latency too, give --slo ttft=1s,tpot=30."
         yield f"Times are means at the highest rate {load}. Idle, the first takes {idle}.{advice}"
     rough = best.pool.on_cpu and not figures.measurements
-    sources = dict.fromkeys(
-        sentences.source(each.estimate) for each in plan.options if each.estimate
-    )
+    sources = dict.fromkeys(wording.source(each.estimate) for each in plan.options if each.estimate)
     yield (
         f"Estimates: {'; '.join(sources)}{', and on a CPU only a rough one' * rough}."
         + ("" if figures.measurements else " `pdserve bench` on this host calibrates them.")

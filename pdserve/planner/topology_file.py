@@ -12,7 +12,7 @@ from typing import Any
 from pdserve.engine import cpu
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
-from pdserve.planner import candidates, machine, room, sentences, units
+from pdserve.planner import candidates, machine, room, units, wording
 from pdserve.planner.options import Option
 from pdserve.sizing import gguf_files
 from pdserve.sizing.support import support
@@ -102,9 +102,9 @@ def keys(option: Option) -> dict[str, Any]:
 def text(option: Option) -> str:
     found = keys(option)
     lines = _comment(
-        f"Planned by `pdserve plan` for {sentences.pool(option.pool)}: "
-        f"{sentences.demand(option.demand)}. {sentences.estimate(option)} "
-        f"{sentences.staging(option)}"
+        f"Planned by `pdserve plan` for {wording.pool(option.pool)}: "
+        f"{wording.demand(option.demand)}. {wording.estimate(option)} "
+        f"{wording.staging(option)}"
     )
     if lacks_weights(option):
         lines += _comment("Only a config is there. Put the hub id or the weights' folder here.")

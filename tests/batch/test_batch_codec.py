@@ -1,7 +1,7 @@
 import pytest
 
-from pdserve.batch import codec, survey
-from pdserve.batch.places import Place
+from pdserve.batch import codec, validation
+from pdserve.batch.locations import Location
 from pdserve.batch.reading import Source
 
 ROW = (
@@ -12,12 +12,12 @@ ROW = (
 
 def source(tmp_path, text):
     (tmp_path / "a.jsonl").write_text(text)
-    return Source(Place.at(str(tmp_path / "a.jsonl")))
+    return Source(Location.at(str(tmp_path / "a.jsonl")))
 
 
 def test_a_stored_job_with_huge_numbers_keeps_its_digest(tmp_path):
     stored = "892ce20b14269232025ab6b45746c81e91eca39018e07884c7fdc0eb31e25d27"
-    assert survey.survey(source(tmp_path, ROW)).digest == stored
+    assert validation.validate(source(tmp_path, ROW)).digest == stored
 
 
 def test_an_error_is_placed_in_characters(tmp_path):

@@ -12,16 +12,16 @@ from batch_support import jsonl, row
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.batch import reading, survey
-from pdserve.batch.places import Place, printable
+from pdserve.batch import reading, validation
+from pdserve.batch.locations import Location, printable
 from pdserve.batch.reading import Source
-from pdserve.batch.rows import Template
+from pdserve.batch.rows import RowTemplate
 from pdserve.errors import PdserveError, UsageError
 
 
 def check(folder, name, content, **template):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return survey.survey(Source(Place.at(str(folder / name)), Template(**template)))
+    return validation.validate(Source(Location.at(str(folder / name)), RowTemplate(**template)))
 
 
 def bodies(checked):
@@ -85,7 +85,7 @@ def test_options_fill_in_what_a_row_leaves_out(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_row_is_reported_with_its_line(tmp_path, name, content, line, fault):
-    with pytest.raises(survey.InputError) as caught:
+    with pytest.raises(validation.InputError) as caught:
         check(tmp_path, name, content)
     ((found, said),) = caught.value.problems
     assert found == line
@@ -93,16 +93,16 @@ def test_a_bad_row_is_reported_with_its_line(tmp_path, name, content, line, faul
 
 
 def test_problems_and_lines_are_limited(tmp_path, monkeypatch):
-    with pytest.raises(survey.InputError, match="there may be more") as caught:
+    with pytest.raises(validation.InputError, match="there may be more") as caught:
         check(tmp_path, "a.jsonl", "x\n" * 100)
-    assert len(caught.value.problems) == survey.MOST_PROBLEMS
+    assert len(caught.value.problems) == validation.MOST_PROBLEMS
     monkeypatch.setattr(reading, "LONGEST_LINE", 10)
-    with pytest.raises(survey.InputError, match="line 2: longer than 10"):
+    with pytest.raises(validation.InputError, match="line 2: longer than 10"):
         check(tmp_path, "a.txt", "short\n" + "x" * 11)
 
 
 def test_ids_with_equal_hashes_are_not_repeats(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "hash", lambda _: 1, raising=False)
+    monkeypatch.setattr(validation, "hash", lambda _: 1, raising=False)
     assert check(tmp_path, "a.jsonl", jsonl(map(row, range(3)))).rows == 3
 
 
@@ -111,7 +111,7 @@ def test_what_is_not_a_file_is_refused(tmp_path):
     (tmp_path / "cut.gz").write_bytes(gzip.compress(b"one\n" * 99)[:-9])
     for name in ("missing", ".", "pipe", "cut.gz"):
         with pytest.raises(UsageError, match="cannot read"):
-            survey.survey(Source(Place.at(str(tmp_path / name))))
+            validation.validate(Source(Location.at(str(tmp_path / name))))
 
 
 @pytest.mark.parametrize("changed", ["one\nTWO\n", "one\n", "one\ntwo\nthree\n"])
@@ -138,7 +138,7 @@ def test_a_table_gives_back_what_was_written(tmp_path_factory, prompts, separato
 @settings(max_examples=150)
 @given(st.binary(max_size=60), st.sampled_from(["any.csv", "any.jsonl", "any.txt"]))
 def test_any_bytes_give_requests_or_a_message(tmp_path_factory, content, name):
-    with contextlib.suppress(survey.InputError):
+    with contextlib.suppress(validation.InputError):
         checked = check(tmp_path_factory.getbasetemp(), name, content)
         assert len(bodies(checked)) == checked.rows > 0
 

@@ -13,13 +13,13 @@ from batch_support import chunks, jsonl, parsed, row, texts, write_rows
 from support import wait_for
 
 from pdserve.batch import job
+from pdserve.batch.chunk_store import ChunkStore
 from pdserve.batch.feed import Feed
-from pdserve.batch.journal import Journal
-from pdserve.batch.places import Place, StoreError
+from pdserve.batch.locations import Location, StoreError
 from pdserve.batch.reading import Source
 from pdserve.batch.sender import Policy, sending
 from pdserve.batch.server import Server
-from pdserve.batch.survey import survey
+from pdserve.batch.validation import validate
 from pdserve.cluster.targets import AtUrl
 from pdserve.errors import PdserveError, UsageError
 
@@ -33,9 +33,9 @@ def run(tmp_path, scripted):
     source = write_rows(tmp_path / "in.jsonl", 12)
 
     def run(policy=QUICK, output="out.jsonl", model=None, source=source, **options):
-        places = Source(Place.at(str(source))), Place.at(str(tmp_path / output))
+        places = Source(Location.at(str(source))), Location.at(str(tmp_path / output))
         target = AtUrl(f"{scripted.url}/v1/", model, "TEST_BATCH_KEY")
-        wanted = job.Job(*places, **{"chunk_rows": 3} | options)
+        wanted = job.BatchJob(*places, **{"chunk_rows": 3} | options)
         return job.run(wanted, lambda checked: target(checked, policy, print), len)
 
     return run
@@ -224,7 +224,7 @@ def test_an_output_that_appears_meanwhile_is_kept_and_so_is_the_work(run, script
 
 
 def test_two_jobs_cannot_write_one_output(run, out):
-    with Journal(Place.at(str(out))).held(), pytest.raises(PdserveError, match="another job"):
+    with ChunkStore(Location.at(str(out))).held(), pytest.raises(PdserveError, match="another job"):
         run()
 
 
@@ -247,8 +247,8 @@ def test_a_crash_at_any_step_of_storing_is_resumed(run, out, monkeypatch):
         out.unlink(missing_ok=True)
         try:
             with monkeypatch.context() as patch:
-                patch.setattr(Place, "move_to", crashing(Place.move_to))
-                patch.setattr(Place, "remove", crashing(Place.remove))
+                patch.setattr(Location, "move_to", crashing(Location.move_to))
+                patch.setattr(Location, "remove", crashing(Location.remove))
                 run(chunk_rows=6)
             break
         except (Crash, BaseExceptionGroup):
@@ -260,14 +260,14 @@ def test_a_crash_at_any_step_of_storing_is_resumed(run, out, monkeypatch):
 
 
 def test_a_chunk_that_cannot_be_stored_ends_the_job_for_every_lane(tmp_path, scripted):
-    checked = survey(Source(Place.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
+    checked = validate(Source(Location.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
 
     async def run(feed):
         async with sending(Server(scripted.url), QUICK) as sender:
             ends = feed.completed(), feed.through(sender)
             return await asyncio.gather(*ends, return_exceptions=True)
 
-    with contextlib.closing(Feed(checked, Journal(Place.at(f"{tmp_path}/gone/out")))) as feed:
+    with contextlib.closing(Feed(checked, ChunkStore(Location.at(f"{tmp_path}/gone/out")))) as feed:
         (tmp_path / "gone").write_text("not a folder")
         assert [type(end) for end in asyncio.run(run(feed))] == [StoreError] * 2
 
@@ -283,14 +283,16 @@ def test_plain_prompts_go_to_the_server_s_model(run, scripted, tmp_path):
 
 
 def test_a_cancelled_lane_stores_its_chunk_and_stays_cancelled(tmp_path, scripted, monkeypatch):
-    checked = survey(Source(Place.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
-    journal, storing, go = (
-        Journal(Place.at(f"{tmp_path}/out")),
+    checked = validate(Source(Location.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
+    chunk_store, storing, go = (
+        ChunkStore(Location.at(f"{tmp_path}/out")),
         threading.Event(),
         threading.Event(),
     )
-    store = journal.store
-    monkeypatch.setattr(journal, "store", lambda *a: (storing.set(), go.wait(60), store(*a))[-1])
+    store = chunk_store.store
+    monkeypatch.setattr(
+        chunk_store, "store", lambda *a: (storing.set(), go.wait(60), store(*a))[-1]
+    )
 
     async def run(feed):
         async with sending(Server(scripted.url), QUICK) as sender:
@@ -302,5 +304,5 @@ def test_a_cancelled_lane_stores_its_chunk_and_stays_cancelled(tmp_path, scripte
             await asyncio.wait([lane])
             return lane.cancelled()
 
-    with journal.held(), contextlib.closing(Feed(checked, journal, 2)) as feed:
+    with chunk_store.held(), contextlib.closing(Feed(checked, chunk_store, 2)) as feed:
         assert (asyncio.run(run(feed)), feed.stored) == (True, 2)

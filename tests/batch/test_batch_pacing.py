@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 
 from pdserve.batch import pacing
 from pdserve.batch.feed import cut
-from pdserve.batch.job import Progress
-from pdserve.batch.meter import describe
-from pdserve.batch.replies import Reply
-from pdserve.batch.rows import Request
+from pdserve.batch.job import JobProgress
+from pdserve.batch.progress_bar import describe
+from pdserve.batch.replies import RowReply
+from pdserve.batch.rows import RowRequest
 from pdserve.engine import loads
 
 
 def engine(in_flight, slots, memory=0.1):
     running = min(in_flight, slots)
-    return pacing.Load(1, running, in_flight - running, 2048, memory, (0,))
+    return pacing.ServerLoad(1, running, in_flight - running, 2048, memory, (0,))
 
 
 def settled(rule, limit, slots, **more):
@@ -45,28 +45,28 @@ def test_waiting_for_kv_is_not_a_queue():
     decode |= {"num_waiting_reqs": 9, "queues": {"waiting": 1, "retracted": 0}}
     decode["disaggregation"] = {"decode_prealloc_queue_reqs": 2, "decode_transfer_queue_reqs": 6}
     prefill = {"timestamp": 2, "max_running_requests": 64, "disaggregation": {"mode": "prefill"}}
-    assert pacing.Load.of(loads.parse({"loads": [decode, prefill]})) == pacing.Load(
+    assert pacing.ServerLoad.of(loads.parse({"loads": [decode, prefill]})) == pacing.ServerLoad(
         2, 5, 3, 64, 0, (1, 2)
     )
 
 
 def test_users_are_told_from_the_batch_and_from_probes():
-    company = pacing.Company()
-    company.note(0, counted=50, ours=0, slack=0)
-    company.note(1, counted=100, ours=90, slack=40)  # 40 of ours are on their way
-    company.note(2, counted=141, ours=90, slack=40)  # and a probe
-    assert not company.present(2, 0.1)
-    company.note(3, counted=142, ours=90, slack=0)
-    assert company.present(3, 0.1)
-    assert not company.present(9, 0.1)
-    company.note(10, counted=0, ours=90, slack=0)  # a new router
-    company.note(11, counted=2, ours=90, slack=0)
-    assert company.present(11, 0.1)
+    other_traffic = pacing.OtherTraffic()
+    other_traffic.note(0, counted=50, ours=0, slack=0)
+    other_traffic.note(1, counted=100, ours=90, slack=40)  # 40 of ours are on their way
+    other_traffic.note(2, counted=141, ours=90, slack=40)  # and a probe
+    assert not other_traffic.present(2, 0.1)
+    other_traffic.note(3, counted=142, ours=90, slack=0)
+    assert other_traffic.present(3, 0.1)
+    assert not other_traffic.present(9, 0.1)
+    other_traffic.note(10, counted=0, ours=90, slack=0)  # a new router
+    other_traffic.note(11, counted=2, ours=90, slack=0)
+    assert other_traffic.present(11, 0.1)
 
 
 @pytest.mark.parametrize("slots", [1, 40, 300, 2000])
 def test_without_load_reports_it_climbs_to_what_the_server_can_do(slots):
-    climb, limits = pacing.Climb(), [pacing.FIRST]
+    climb, limits = pacing.HillClimb(), [pacing.FIRST]
     for _ in range(100):
         limits.append(climb.after_round(limits[-1], min(limits[-1], slots)))
     assert slots <= min(limits[10:])
@@ -75,7 +75,7 @@ def test_without_load_reports_it_climbs_to_what_the_server_can_do(slots):
 
 
 def test_retry_after_is_obeyed_within_reason():
-    waits = [Reply.of(429, b"", "", text).retry_after for text in ("2", "9" * 500, "soon")]
+    waits = [RowReply.of(429, b"", "", text).retry_after for text in ("2", "9" * 500, "soon")]
     assert waits == [2, 300, 0]
 
 
@@ -86,7 +86,7 @@ def test_new_chunks_and_stored_ones_cover_each_row_once(pieces, size):
         done |= {rows: rows + length} if stored else {}
         rows += length
     covered = [position for first, end in done.items() for position in range(first, end)]
-    for chunk in cut((Request(str(n), "", b"", None) for n in range(rows)), done, size):
+    for chunk in cut((RowRequest(str(n), "", b"", None) for n in range(rows)), done, size):
         positions = [int(each.custom_id) for each in chunk.requests]
         assert positions == list(range(chunk.first, chunk.first + len(positions)))
         assert len(positions) <= size
@@ -96,4 +96,4 @@ def test_new_chunks_and_stored_ones_cover_each_row_once(pieces, size):
 
 def test_progress_shows_the_rate_and_the_time_left():
     said = "2,000/10,000 rows (20%), 3 failed, 100.0 rows/s, 0:01:20 left"
-    assert describe(Progress(10000, 2000, 3), 100) == said
+    assert describe(JobProgress(10000, 2000, 3), 100) == said

@@ -7,11 +7,11 @@ import pytest
 from ruamel.yaml import YAML
 from support import ROOT
 
-from pdserve.cluster import documents, membership
+from pdserve.cluster import documents, indexed_job
 from pdserve.cluster.documents import private
-from pdserve.cluster.membership import Membership
-from pdserve.cluster.rank import Place, allocate_rank
-from pdserve.cluster.shape import Shape, shape_for
+from pdserve.cluster.indexed_job import IndexedNode
+from pdserve.cluster.rank import RankInfo, allocate_rank
+from pdserve.cluster.resources import ReplicaResources, resources_for
 from pdserve.errors import UsageError
 from pdserve.host import host_file
 
@@ -20,9 +20,9 @@ SLURM = {"SLURM_NODEID": "2", "SLURM_NNODES": "3", "SLURM_JOB_NODELIST": "gpu[03
 
 
 def test_kubernetes_and_slurm_give_a_node_its_place():
-    assert membership.read(JOB) == Membership(1, 2, "a.b", 9)
-    assert membership.read(SLURM) == Membership(2, 3, "gpu03", 6379)
-    assert membership.first_host("r[1-2]n[08,10]") == "r1n08"
+    assert indexed_job.read(JOB) == IndexedNode(1, 2, "a.b", 9)
+    assert indexed_job.read(SLURM) == IndexedNode(2, 3, "gpu03", 6379)
+    assert indexed_job.first_host("r[1-2]n[08,10]") == "r1n08"
 
 
 @pytest.mark.parametrize(
@@ -38,14 +38,14 @@ def test_kubernetes_and_slurm_give_a_node_its_place():
 )
 def test_each_variable_is_checked(env, said):
     with pytest.raises(UsageError, match=said):
-        membership.read(env)
+        indexed_job.read(env)
 
 
 def test_the_kubernetes_job_sets_what_a_node_reads():
     service, job = YAML(typ="safe").load_all(ROOT / "launch/batch-job.yaml")
     pod = job["spec"]["template"]["spec"]
     env = {each["name"]: each.get("value", "") for each in pod["containers"][0]["env"]}
-    member = membership.read(env | {"JOB_COMPLETION_INDEX": "0"})
+    member = indexed_job.read(env | {"JOB_COMPLETION_INDEX": "0"})
     assert member.nodes == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert member.leader == f"{job['metadata']['name']}-0.{pod['subdomain']}"
     assert pod["subdomain"] == service["metadata"]["name"]
@@ -62,17 +62,17 @@ def hosts(*gpus):
 @pytest.mark.parametrize(
     ("document", "cluster", "replicas", "nodes", "shape"),
     [
-        (direct(2), hosts(8, 3, 0), None, None, Shape(5, 1, {"GPU": 2})),
-        (direct(2), hosts(8, 8), 3, None, Shape(3, 1, {"GPU": 2})),
-        (direct(16), hosts(8, 8, 8, 8, 8), None, None, Shape(2, 2, {"GPU": 8})),
-        (direct(16), hosts(6, 6, 6, 6), None, None, Shape(1, 4, {"GPU": 4})),
-        (direct(4), hosts(8, 2), None, 2, Shape(1, 2, {"GPU": 2})),
-        (direct(1, device="cpu"), hosts(0, 0), None, None, Shape(2, 1, {"CPU": 8})),
-        (direct(1, device="cpu"), hosts(0, 0), 4, None, Shape(4, 1, {"CPU": 4})),
+        (direct(2), hosts(8, 3, 0), None, None, ReplicaResources(5, 1, {"GPU": 2})),
+        (direct(2), hosts(8, 8), 3, None, ReplicaResources(3, 1, {"GPU": 2})),
+        (direct(16), hosts(8, 8, 8, 8, 8), None, None, ReplicaResources(2, 2, {"GPU": 8})),
+        (direct(16), hosts(6, 6, 6, 6), None, None, ReplicaResources(1, 4, {"GPU": 4})),
+        (direct(4), hosts(8, 2), None, 2, ReplicaResources(1, 2, {"GPU": 2})),
+        (direct(1, device="cpu"), hosts(0, 0), None, None, ReplicaResources(2, 1, {"CPU": 8})),
+        (direct(1, device="cpu"), hosts(0, 0), 4, None, ReplicaResources(4, 1, {"CPU": 4})),
     ],
 )
 def test_replicas_fill_the_cluster(document, cluster, replicas, nodes, shape):
-    assert shape_for(document, cluster, replicas, nodes) == shape
+    assert resources_for(document, cluster, replicas, nodes) == shape
 
 
 @pytest.mark.parametrize(
@@ -86,13 +86,13 @@ def test_replicas_fill_the_cluster(document, cluster, replicas, nodes, shape):
 )
 def test_what_does_not_fit_is_refused(document, cluster, nodes, said):
     with pytest.raises(UsageError, match=said):
-        shape_for(document, cluster, None, nodes)
+        resources_for(document, cluster, None, nodes)
 
 
 def test_a_rank_holds_its_share_and_is_told_of_the_whole(monkeypatch):
     monkeypatch.delenv("SGLANG_HOST_IP", raising=False)
     document = private(direct(16, engine="simulated", args="--enable-dp-attention --dp-size 2"))
-    with allocate_rank(document, Place(1, 2, "127.0.0.3", "127.0.0.2:9")) as plan:
+    with allocate_rank(document, RankInfo(1, 2, "127.0.0.3", "127.0.0.2:9")) as plan:
         spec = plan.process("direct-0")
     flags = ("--tp-size", "--nnodes", "--node-rank", "--dist-init-addr")
     assert [spec.argv[spec.argv.index(f) + 1] for f in flags] == ["16", "2", "1", "127.0.0.2:9"]
@@ -107,8 +107,10 @@ def test_a_model_too_large_for_one_host_is_planned_across_the_fewest(tmp_path, m
     (tmp_path / "config.json").write_text(json.dumps(llama_405b))
     eight_h100 = host_file.read(ROOT / "tests/hosts/nvswitch.json")
     monkeypatch.setattr(documents, "discover", lambda: eight_h100)
-    wish = documents.Wish(str(tmp_path))
-    document, _ = asyncio.run(documents.planned(wish, nodes=None, most_nodes=4))
-    assert shape_for(document, hosts(8, 8, 8, 8), None, None) == Shape(2, 2, {"GPU": 8})
+    request = documents.ModelRequest(str(tmp_path))
+    document, _ = asyncio.run(documents.planned(request, nodes=None, most_nodes=4))
+    assert resources_for(document, hosts(8, 8, 8, 8), None, None) == ReplicaResources(
+        2, 2, {"GPU": 8}
+    )
     with pytest.raises(UsageError, match="cannot serve"):
-        asyncio.run(documents.planned(wish, nodes=None, most_nodes=1))
+        asyncio.run(documents.planned(request, nodes=None, most_nodes=1))

@@ -16,8 +16,8 @@ import support
 from scripted import HEAD, answer, chunked, refusal, serving, token
 
 import pdserve
-from pdserve.bench.report.progress import Progress
-from pdserve.bench.stage import Stage
+from pdserve.bench.deployer import Deployer
+from pdserve.bench.report.progress import BenchProgress
 
 pytestmark = pytest.mark.slow
 
@@ -171,7 +171,7 @@ def test_compare_builds_the_rival_and_finds_the_winner(cli):
 
 
 def test_a_reshape_keeps_the_workers_that_it_can():
-    with Stage(Progress()) as stage:
+    with Deployer(BenchProgress()) as stage:
         before = stage.serve(support.SIMULATED, "", reshape=True)
         after = stage.serve(support.SIMULATED | {"decode": {"count": 2}}, "", reshape=True)
     assert (stage.starts, stage.reshapes, after.gpus) == (1, 1, 3)

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from recorded import request, tally
 
-from pdserve.bench import compare, confidence, metrics, rival, verdict
+from pdserve.bench import baseline, compare, confidence, metrics, verdict
 from pdserve.bench.layout import Group, Layout
 from pdserve.bench.tuning import candidates, judging, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.outcome import outcome
-from pdserve.bench.tuning.search import Trial
+from pdserve.bench.tuning.search import TuningTrial
 from pdserve.errors import UsageError
 from pdserve.topology.document import from_document
 
@@ -70,9 +70,9 @@ def test_the_rival_has_the_same_gpus_and_the_settings_that_both_sides_had():
         "decode": {"count": 1, "tp": 4, "args": both, "env": {"A": "1", "B": "2"}},
         "transfer": {"backend": "nixl"},
     }
-    layout = rival.undivided(Layout(Group(1, 2), Group(1, 4)), 6)
+    layout = baseline.undivided(Layout(Group(1, 2), Group(1, 4)), 6)
     gpus = [2, 3, 4, 5, 6, 7]
-    assert rival.reshaped(keys, layout, gpus) == {
+    assert baseline.reshaped(keys, layout, gpus) == {
         "model": "m",
         "direct": {"count": 3, "tp": 2, "args": both[:2], "env": {"A": "1"}, "gpus": gpus},
     }
@@ -83,7 +83,7 @@ def test_every_candidate_is_a_valid_topology_that_fills_the_budget():
     assert len(set(LAYOUTS)) == 25
     for layout in LAYOUTS:
         assert layout.gpus == 8
-        assert Layout.of(from_document(rival.reshaped(keys, layout)).workers) == layout
+        assert Layout.of(from_document(baseline.reshaped(keys, layout)).workers) == layout
 
 
 def explore(layouts, capacity, broken=()):
@@ -94,8 +94,8 @@ def explore(layouts, capacity, broken=()):
         sides = {r: g.workers * capacity[r, g.tp] for r, g in layout.roles().items() if g.workers}
         short = [role for role, most in sides.items() if most < rate]
         limit = short[0] if layout.split and len(short) == 1 else None
-        ran = Trial(layout, rate, not short, 1, limit)
-        trials.append(Trial(layout, error="no") if layout in broken else ran)
+        ran = TuningTrial(layout, rate, not short, 1, limit)
+        trials.append(TuningTrial(layout, error="no") if layout in broken else ran)
     return trials
 
 
@@ -142,7 +142,7 @@ def test_a_growing_queue_is_not_sustainable_even_within_the_slo():
 
 def test_the_journal_resumes_only_the_same_search(tmp_path):
     path, direct = tmp_path / "journal.json", Layout(direct=Group(2, 1))
-    trials = [Trial(direct, 4, True, 1), Trial(SPLIT, 4.12, False, 0.5, "decode")]
+    trials = [TuningTrial(direct, 4, True, 1), TuningTrial(SPLIT, 4.12, False, 0.5, "decode")]
     journal = Journal(path, "a secret", fresh=False)
     for trial in trials:
         journal.add(trial)

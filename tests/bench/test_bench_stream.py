@@ -11,14 +11,14 @@ from scripted import DONE, END, HEAD, chunked, delta, event, refusal, token, usa
 
 from pdserve.bench.client import connection
 from pdserve.bench.client.record import Counted, kind
-from pdserve.bench.client.reply import Reply
+from pdserve.bench.client.reply import StreamedReply
 
 LAST = token(reason="length")
 
 
 def hear(*reads, hang_up=False):
     """The reads arrive at seconds 1, 2, 3 and so on."""
-    link, reply, over = connection.Connection(), Reply(), concurrent.futures.Future()
+    link, reply, over = connection.Connection(), StreamedReply(), concurrent.futures.Future()
     link.connection_made(mock.Mock())
     link.send(b"", reply, over)
     with mock.patch.object(connection, "monotonic", itertools.count(1.0).__next__):

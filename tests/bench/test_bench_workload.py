@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.bench import order
+from pdserve.bench import arguments
 from pdserve.bench.commands import load
 from pdserve.bench.options import Options
 from pdserve.bench.target import parse_url
@@ -63,7 +63,7 @@ def test_prompts_share_their_prefix_and_nothing_with_another_run():
 
 def test_mooncake_blocks_become_shared_text(mooncake):
     options = Options(trace=mooncake)
-    with order.completed(options, *order.check(options), None) as (workload, _):
+    with arguments.completed(options, *arguments.check(options), None) as (workload, _):
         first, second, third = words(workload)
         laps = [each.lap for each in sessions(replace(workload, repeat=True, requests=5))]
     assert (shared(first, second), shared(first, third), len(first)) == (1024, 512, 1097)

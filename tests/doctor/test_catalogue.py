@@ -62,7 +62,7 @@ def test_a_reported_line_is_named(code, line):
     assert [each.code for each in diagnose_text(line, "log")] == [code]
 
 
-def test_no_sign_is_hidden_by_another_or_missed_by_the_sieve():
+def test_no_sign_is_hidden_by_another_or_missed_by_the_prefilter():
     for fault in catalogue.faults().values():
         for sign in fault.signs:
             found = diagnose_text(AT + " 17 ".join(sign.pieces), "log")

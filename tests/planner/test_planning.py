@@ -20,7 +20,7 @@ from pdserve.host import host_file
 from pdserve.host.inventory import Inventory
 from pdserve.planner import cards, measurements, slo, topology_file
 from pdserve.planner.choose import topology_for
-from pdserve.planner.demand import Asked, kv_dtype
+from pdserve.planner.demand import PlanRequest, kv_dtype
 from pdserve.planner.document import document
 from pdserve.planner.layouts import best_layouts
 from pdserve.planner.machine import imagined
@@ -39,7 +39,11 @@ def plan(name, host="8xH100", *, measured=(), use_kernels=False, **asked):
     shape = dataclasses.replace(shape, source="org/model", configs={"config.json": {}})
     inventory = imagined(host) if isinstance(host, str) else host
     return make_plan(
-        Model((shape,), {}), inventory, Asked(**asked), measured=measured, use_kernels=use_kernels
+        Model((shape,), {}),
+        inventory,
+        PlanRequest(**asked),
+        measured=measured,
+        use_kernels=use_kernels,
     )
 
 
@@ -278,7 +282,7 @@ def test_context_and_lengths(tmp_path):
         plan("Qwen3-32B", context=2048, input_len=4000)
     trace = tmp_path / "trace.csv"
     trace.write_text("ContextTokens,GeneratedTokens\n100,10\n11900,30\n")
-    demand = Asked().with_trace(trace).settle(shape_of("Qwen3-32B"))
+    demand = PlanRequest().with_trace(trace).settle(shape_of("Qwen3-32B"))
     assert (demand.input_len, demand.output_len, demand.context) == (6000, 20, 12288)
 
 
@@ -287,7 +291,7 @@ def test_each_gguf_quantisation_gets_its_best_option(tmp_path):
     files = {"m-F16.gguf": llama_gguf(F16)[0], "m-Q4_K_M.gguf": llama_gguf(Q4_K)[0]}
     files |= {"m-Q8_0-00001-of-00002.gguf": first, "m-Q8_0-00002-of-00002.gguf": second}
     model = read_model(save(tmp_path, files | {"mmproj-F16.gguf": File(b"", 9)}))
-    found = make_plan(model, imagined("1xT4"), Asked())
+    found = make_plan(model, imagined("1xT4"), PlanRequest())
     assert [(each.shape.quantization, each.hosts) for each in found.options] == [
         ("Q8_0", 1), ("Q4_K_M", 1), ("F16", 2)
     ]  # fmt: skip

@@ -12,7 +12,7 @@ from pdserve.allocation.allocator import allocate
 from pdserve.engine import kv_layout, shapes
 from pdserve.host import host_file
 from pdserve.planner import machine, topology_file
-from pdserve.planner.demand import Asked
+from pdserve.planner.demand import PlanRequest
 from pdserve.planner.plan import make_plan
 from pdserve.sizing import capability, resolution
 from pdserve.sizing.source import read_model
@@ -104,7 +104,7 @@ def test_an_example(host, path):
 def test_the_planners_first_choice_and_its_first_split(host, name):
     cards = host_file.read(host.file())
     model, pools = read_model(host.model(name)), machine.gpu_pools(cards)
-    plan = make_plan(model, cards, Asked(), pools=pools, measured=(), use_kernels=False)
+    plan = make_plan(model, cards, PlanRequest(), pools=pools, measured=(), use_kernels=False)
     layouts = [topology_file.keys(o) for o in plan.options if not topology_file.obstacle(o)]
     if (name, host.card.capability) == ("FP8-KV", (8, 0)):
         assert not layouts  # ModelOpt's FP8 needs a later card

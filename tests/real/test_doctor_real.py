@@ -48,7 +48,7 @@ def errors(findings):
 
 
 def examine(file):
-    return doctor_work.examine(doctor_work.Inquiry(file, None, (), None, None)).findings
+    return doctor_work.examine(doctor_work.DoctorOptions(file, None, (), None, None)).findings
 
 
 def test_preflight_refuses_what_the_engine_would_and_its_log_says_the_same(tmp_path):

@@ -11,19 +11,19 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
 from pdserve.batch import upload
-from pdserve.batch.refusals import RefusalError
-from pdserve.batch.service import Service, find
-from pdserve.batch.shelf import Record, Shelf, file_record
+from pdserve.batch.api_error import ApiError
+from pdserve.batch.record_store import Record, RecordStore, file_record
+from pdserve.batch.service import BatchService, find
 
 
-def router(service: Service) -> APIRouter:
+def router(service: BatchService) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=_RefusingRoute, tags=["batch"])
     _add_files(routes, service.files)
     _add_batches(routes, service)
     return routes
 
 
-def _add_files(routes: APIRouter, files: Shelf) -> None:
+def _add_files(routes: APIRouter, files: RecordStore) -> None:
     @routes.post("/files")
     async def upload_file(request: Request) -> Response:
         length = request.headers.get("content-length", "")
@@ -35,9 +35,9 @@ def _add_files(routes: APIRouter, files: Shelf) -> None:
             kind = request.headers.get("content-type", "")
             form = await upload.receive(kind, request.stream(), files.content(id_))
             if form.fields.get("purpose") != b"batch":
-                raise RefusalError(400, "`purpose` must be batch.", "purpose")
+                raise ApiError(400, "`purpose` must be batch.", "purpose")
             if any(name.startswith("expires_after") for name in form.fields):
-                raise RefusalError(400, "Files stay until they are deleted.", "expires_after")
+                raise ApiError(400, "Files stay until they are deleted.", "expires_after")
             record = file_record(id_, form.filename or "upload", form.size, "batch")
             await asyncio.to_thread(files.put, record)
         except BaseException:
@@ -70,7 +70,7 @@ def _add_files(routes: APIRouter, files: Shelf) -> None:
         return JSONResponse({"id": file_id, "object": "file", "deleted": True})
 
 
-def _add_batches(routes: APIRouter, service: Service) -> None:
+def _add_batches(routes: APIRouter, service: BatchService) -> None:
     @routes.post("/batches")
     async def create_batch(request: Request) -> Response:
         return JSONResponse(await service.create(await request.body()))
@@ -89,15 +89,15 @@ def _add_batches(routes: APIRouter, service: Service) -> None:
         return JSONResponse(await service.cancel(batch_id))
 
 
-async def _page(shelf: Shelf, request: Request, *, default: int, most: int) -> Record:
+async def _page(store: RecordStore, request: Request, *, default: int, most: int) -> Record:
     query = request.query_params
     limit, order = query.get("limit", str(default)), query.get("order", "desc")
     if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= most):
-        raise RefusalError(400, f"`limit` must be from 1 to {most}.", "limit")
+        raise ApiError(400, f"`limit` must be from 1 to {most}.", "limit")
     if order not in ("asc", "desc"):
-        raise RefusalError(400, "`order` must be asc or desc.", "order")
+        raise ApiError(400, "`order` must be asc or desc.", "order")
     purpose = query.get("purpose")
-    records = shelf.records(
+    records = store.records(
         query.get("after"), order == "desc", lambda each: purpose in (None, each.get("purpose"))
     )
     found = await asyncio.to_thread(lambda: list(itertools.islice(records, int(limit) + 1)))
@@ -120,17 +120,17 @@ class _RefusingRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             try:
                 return await handle(request)
-            except RefusalError as refusal:
+            except ApiError as refusal:
                 return _response(refusal)
             except ClientDisconnect:
-                return _response(RefusalError(400, "The request was cut off."))
+                return _response(ApiError(400, "The request was cut off."))
             except OSError as error:
-                return _response(RefusalError(507, f"Cannot keep batch data: {error.strerror}."))
+                return _response(ApiError(507, f"Cannot keep batch data: {error.strerror}."))
 
         return guarded
 
 
-def _response(refusal: RefusalError) -> Response:
+def _response(refusal: ApiError) -> Response:
     """In OpenAI's shape."""
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     message = str(refusal).encode(errors="replace").decode()

@@ -11,7 +11,7 @@ import httptools
 
 from pdserve.bench.client.endpoint import Endpoint
 from pdserve.bench.client.record import Failure
-from pdserve.bench.client.reply import Reply
+from pdserve.bench.client.reply import StreamedReply
 
 # A read that ends with an event and its HTTP chunk cannot end a reply, so it can wait for others.
 _MID_STREAM = b"}\n\n\r\n"
@@ -28,13 +28,13 @@ class Connection(asyncio.Protocol):
         self._log: list[Any] = []  # the same, once HTTP's framing is off
         self.on_body = self._log.append  # llhttp calls it with no Python frame between
         self._parser = httptools.HttpResponseParser(self)
-        self._reply = Reply()
+        self._reply = StreamedReply()
         self._over: Over | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self.open = cast(asyncio.Transport, transport), True
 
-    def send(self, request: bytes, reply: Reply, over: Over) -> Over:
+    def send(self, request: bytes, reply: StreamedReply, over: Over) -> Over:
         self._reply, self._over, self.heard = reply, over, False
         self.transport.write(request)
         return over
@@ -97,7 +97,7 @@ class Connection(asyncio.Protocol):
         self._log.clear()
 
 
-class Pool:
+class ConnectionPool:
     """Keeps connections alive, and opens another whenever all are busy."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
@@ -133,8 +133,8 @@ class Pool:
             if len(self._idle) < done + len(opened):
                 break
 
-    async def ask(self, request: bytes, *, fresh: bool = False) -> Reply:
-        reply = Reply()
+    async def ask(self, request: bytes, *, fresh: bool = False) -> StreamedReply:
+        reply = StreamedReply()
         while self._idle and not self._idle[-1].open:
             self._idle.pop()
         try:

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 from time import monotonic
 
-from pdserve.bench.client.connection import Pool
-from pdserve.bench.client.messages import Batch, Job
+from pdserve.bench.client.connection import ConnectionPool
+from pdserve.bench.client.messages import Batch, LoadJob
 from pdserve.bench.client.record import RECORD
-from pdserve.bench.client.reply import Reply
+from pdserve.bench.client.reply import StreamedReply
 from pdserve.bench.workload.prompts import Prompts
 from pdserve.bench.workload.sessions import sessions
 from pdserve.bench.workload.spec import Session, Turn
@@ -21,10 +21,10 @@ _AFTER_A_FAILURE = 0.02  # or a closed loop would spin against a dead server
 
 
 class Driver:
-    def __init__(self, job: Job, count: Callable[[str], int] | None = None) -> None:
+    def __init__(self, job: LoadJob, count: Callable[[str], int] | None = None) -> None:
         self.batch = Batch()
         self.in_flight = 0
-        self.pool = Pool(job.endpoint, job.timeout)
+        self.pool = ConnectionPool(job.endpoint, job.timeout)
         self._job, self._count = job, count
         self._prompts = Prompts(
             job.words, seed=job.workload.seed, salt=job.salt, overhead=job.overhead
@@ -82,7 +82,7 @@ class Driver:
                 request = b""
         return not reply.error
 
-    def _record(self, turn: Turn, reply: Reply, due: float, late: float) -> None:
+    def _record(self, turn: Turn, reply: StreamedReply, due: float, late: float) -> None:
         batch, stamps, usage = self.batch, reply.stamps, reply.usage
         tokens, counted = reply.tokens(turn.output_len, self._count)
         if reply.error:

@@ -9,7 +9,7 @@ from pdserve.bench.workload.words import WORDS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class LoadJob:
     endpoint: Endpoint
     workload: Workload
     salt: str

@@ -14,7 +14,7 @@ from typing import Any
 import uvloop
 
 from pdserve.bench.client.driver import Driver
-from pdserve.bench.client.messages import Batch, Job
+from pdserve.bench.client.messages import Batch, LoadJob
 from pdserve.bench.workload.tokenizer import Tokenizer
 from pdserve.process import limits
 
@@ -22,7 +22,7 @@ _TICK = 0.05
 _TICKS_A_BATCH = 4
 
 
-async def _serve(parent: "Connection[Any, Any]", job: Job) -> None:
+async def _serve(parent: "Connection[Any, Any]", job: LoadJob) -> None:
     loop = asyncio.get_running_loop()
     driver = Driver(job, Tokenizer(job.tokenizer).count if job.tokenizer else None)
     await driver.pool.fill(driver.users)

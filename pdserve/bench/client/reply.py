@@ -32,7 +32,7 @@ class _Details(msgspec.Struct, gc=False):
     cached_tokens: _Count = None
 
 
-class Usage(msgspec.Struct, gc=False):
+class TokenUsage(msgspec.Struct, gc=False):
     prompt_tokens: _Count = None
     completion_tokens: _Count = None
     prompt_tokens_details: _Details | None = None
@@ -40,7 +40,7 @@ class Usage(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
     error: Any = None
 
 
@@ -48,10 +48,10 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 _UNREADABLE = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
-class Reply:
+class StreamedReply:
     status = error = 0
     message = ""
-    usage = Usage()
+    usage = TokenUsage()
     reason: object = None
     _finished_at = _now = 0.0
     _done = False

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdserve.bench import compare, curves, order, stage
+from pdserve.bench import arguments, compare, curves, deployer
 from pdserve.bench.commands.result import Document, condensed, heading, publish
 from pdserve.bench.options import Options
 from pdserve.bench.report import files
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tally import Histogram
 from pdserve.bench.workload.sessions import totals
 from pdserve.errors import UsageError
@@ -23,27 +23,32 @@ def run(
     device: str | None,
     engine: str | None,
 ) -> Document:
-    workload, method = order.check(options)
+    workload, method = arguments.check(options)
     if options.salt:
         raise UsageError("--salt would let rounds share a prefix cache\n  Leave it out.")
-    topologies = [stage.read(path, device, engine) for path in paths]
-    entered, first = compare.entrants(paths, topologies), topologies[0]
+    topologies = [deployer.read(path, device, engine) for path in paths]
+    entered, first = compare.variants(paths, topologies), topologies[0]
     simulated = first.engine == "simulated"
     source = None if simulated else first.model_path
-    with order.completed(options, workload, method, source, first.revision) as (workload, method):
+    with arguments.completed(options, workload, method, source, first.revision) as (
+        workload,
+        method,
+    ):
         if options.dry_run:
             layouts = [f"{each.name}: {each.layout}" for each in entered]
             return dataclasses.asdict(totals(workload)) | {"rounds": rounds, "layouts": layouts}
         if options.out:
             files.prepare(options.out)
-        whole = compare.contest(entered, workload, method, Progress(), rounds=rounds, passes=passes)
+        whole = compare.contest(
+            entered, workload, method, BenchProgress(), rounds=rounds, passes=passes
+        )
     own = {"rounds": rounds, "passes": passes, "device": device, "engine": engine}
     models = ", ".join(dict.fromkeys(topology.model_name for topology in topologies))
     document: Document = heading("compare", models, simulated, method) | {
-        "workload": order.described(options, workload),
+        "workload": arguments.described(options, workload),
         **compare.outcome(entered, workload),
         "interrupted": not whole,
-        "reproduce": order.command(["compare", *map(str, paths)], options, own),
+        "reproduce": arguments.command(["compare", *map(str, paths)], options, own),
     }
     document["warnings"] = condensed(document["warnings"])
     if not whole:
@@ -53,7 +58,7 @@ def run(
     return document
 
 
-def _write(document: Document, entered: Sequence[compare.Entrant], folder: Path) -> None:
+def _write(document: Document, entered: Sequence[compare.Variant], folder: Path) -> None:
     runs = [
         (run, {"layout": each.name, "round": number})
         for each in entered
@@ -67,7 +72,7 @@ def _write(document: Document, entered: Sequence[compare.Entrant], folder: Path)
     files.write_csv(folder / "summary.csv", (files.summary_row(r.summary, **x) for r, x in runs))
     drawn: dict[str, curves.Curves] = {each.name: {} for each in entered}
     for each in entered:
-        if each.rival_of:
+        if each.baseline_of:
             files.write_topology(
                 folder / "undivided.yaml", each.keys, "The rival that compare built."
             )

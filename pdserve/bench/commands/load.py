@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from pdserve.bench import curves, order, target
+from pdserve.bench import arguments, curves, target
 from pdserve.bench.commands.result import Document, heading, publish
-from pdserve.bench.load import Load
+from pdserve.bench.load import LoadRunner
 from pdserve.bench.metrics import Summary
 from pdserve.bench.options import Options
 from pdserve.bench.report import files
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.workload.sessions import totals
 from pdserve.errors import UsageError
 
@@ -22,21 +22,21 @@ def run(
     key: str | None,
     gpus: int | None,
 ) -> Document:
-    workload, method = order.check(options)
+    workload, method = arguments.check(options)
     if url is not None and name is not None:
         raise UsageError("--url and --name do not go together\n  Keep one.")
     if options.dry_run:
-        with order.completed(options, workload, method, model) as (workload, _):
+        with arguments.completed(options, workload, method, model) as (workload, _):
             return dataclasses.asdict(totals(workload))
     if options.trace and not options.trace.exists():  # said before any server is asked
         raise UsageError(f"cannot read the trace {options.trace}: No such file or directory")
     server = target.running(name, model, key) if url is None else target.at_url(url, model, key)
     server = dataclasses.replace(server, gpus=gpus or server.gpus)
     source = None if server.simulated else server.source
-    with order.completed(options, workload, method, source) as (workload, method):
+    with arguments.completed(options, workload, method, source) as (workload, method):
         if options.out:
             files.prepare(options.out)
-        load = Load(server, workload, method, Progress())
+        load = LoadRunner(server, workload, method, BenchProgress())
         done = load.run(workload, "load")
     endpoint = load.job.endpoint
     own = {"url": url and endpoint.url, "name": name, "model": endpoint.model, "gpus": gpus}
@@ -45,10 +45,10 @@ def run(
         "api": endpoint.api,
         "layout": str(server.layout) or None,
         "tokenizer": options.tokenizer or (method.tokenizer and source),
-        "workload": order.described(options, workload),
+        "workload": arguments.described(options, workload),
         "verdict": _verdict(done.summary),
         **done.summary,
-        "reproduce": order.command([], dataclasses.replace(options, api=endpoint.api), own),
+        "reproduce": arguments.command([], dataclasses.replace(options, api=endpoint.api), own),
     }
     if options.out:
         records = done.tally.records()

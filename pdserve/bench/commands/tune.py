@@ -7,11 +7,11 @@ import re
 import time
 from pathlib import Path
 
-from pdserve.bench import order, stage
+from pdserve.bench import arguments, deployer
 from pdserve.bench.commands.result import Document, condensed, heading, publish
 from pdserve.bench.options import Options
 from pdserve.bench.report import files
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tuning import candidates, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.outcome import outcome
@@ -34,15 +34,15 @@ def run(
     device: str | None,
     engine: str | None,
 ) -> Document:
-    workload, method = order.check(options)
+    workload, method = arguments.check(options)
     for name in ("concurrency", "speed", "salt"):
         if getattr(options, name) is not None:
             raise UsageError(f"tune sets the rate and the salt itself\n  Leave --{name} out.")
     if not method.slo:
         raise UsageError("tune needs --slo\n  Such as --slo ttft=500ms,tpot=50ms.")
-    budget = math.inf if time_budget is None else order.seconds(time_budget, "time_budget")
+    budget = math.inf if time_budget is None else arguments.seconds(time_budget, "time_budget")
     deadline, sizes = time.monotonic() + budget, _sizes(tp)
-    topology = stage.read(path, device, engine)
+    topology = deployer.read(path, device, engine)
     pinned = sorted({gpu for w in topology.workers if w.pinned for gpu in w.gpu_ids})
     pinned = pinned if all(worker.pinned for worker in topology.workers) else []
     allowed = len(pinned) or topology.total_gpu_budget
@@ -50,10 +50,13 @@ def run(
         raise UsageError(f"--gpus {gpus}: {path} allows {allowed}\n  Raise its gpu_budget or gpus.")
     if not (workload.requests or workload.duration):
         workload = dataclasses.replace(workload, duration=_TRIAL_SECONDS)
-    simulated, progress = topology.engine == "simulated", Progress()
+    simulated, progress = topology.engine == "simulated", BenchProgress()
     source = None if simulated else topology.model_path
     whole = dataclasses.replace(options, requests=None)  # a trace is read to its end
-    with order.completed(whole, workload, method, source, topology.revision) as (workload, method):
+    with arguments.completed(whole, workload, method, source, topology.revision) as (
+        workload,
+        method,
+    ):
         workload = dataclasses.replace(workload, concurrency=None)
         layouts, why = candidates.ordered(
             topology, gpus or allowed, sizes, candidates.mean_lengths(workload), method.slo
@@ -75,13 +78,13 @@ def run(
         ending = tuner.search(layouts)
     own = {"gpus": gpus, "tp": tp, "time_budget": time_budget, "device": device, "engine": engine}
     document: Document = heading("tune", topology.model_name, simulated, method) | {
-        "workload": order.described(options, workload, paced=False),
+        "workload": arguments.described(options, workload, paced=False),
         **outcome(layouts, journal, ending),
         "interrupted": ending == "interrupted",
         "starts": tuner.stage.starts,
         "reshapes": tuner.stage.reshapes,
         "topology": None,
-        "reproduce": order.command(["tune", str(path)], options, own),
+        "reproduce": arguments.command(["tune", str(path)], options, own),
     }
     document["warnings"] = condensed(document["warnings"])
     winner = folder / "best.yaml"

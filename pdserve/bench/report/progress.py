@@ -13,7 +13,7 @@ from pdserve.bench.workload.spec import Workload
 _LINE_EVERY = 30
 
 
-class Progress:
+class BenchProgress:
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a lost terminal must not end a search
             print(printable(text), file=sys.stderr, flush=True)

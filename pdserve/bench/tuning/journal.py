@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.bench.layout import Group, Layout
-from pdserve.bench.tuning.search import Trial
+from pdserve.bench.tuning.search import TuningTrial
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
 
@@ -16,7 +16,7 @@ class Journal:
     """`about` is all that a trial's result depends on. Only its hash is kept."""
 
     def __init__(self, path: Path, about: object, *, fresh: bool) -> None:
-        self.trials: list[Trial] = []
+        self.trials: list[TuningTrial] = []
         self.summaries: list[dict[str, Any] | None] = []
         self.curves: dict[str, Any] = {}  # of the best trial
         self._path = path
@@ -32,7 +32,7 @@ class Journal:
             for each in saved["trials"] if same else ():
                 layout = Layout(*(Group(*group) for group in each.pop("layout")))
                 self.summaries.append(each.pop("summary"))
-                self.trials.append(Trial(layout, **each))
+                self.trials.append(TuningTrial(layout, **each))
             self.curves = saved["curves"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise UsageError(f"{self._path} is damaged\n  {fix}") from None
@@ -41,7 +41,7 @@ class Journal:
         if all(trial.error for trial in self.trials):  # the host's fault, and perhaps mended since
             self.trials, self.summaries = [], []
 
-    def add(self, trial: Trial, summary: dict[str, Any] | None = None) -> None:
+    def add(self, trial: TuningTrial, summary: dict[str, Any] | None = None) -> None:
         self.trials.append(trial)
         self.summaries.append(summary)
         trials = [

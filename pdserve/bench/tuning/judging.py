@@ -6,7 +6,7 @@ import numpy as np
 
 from pdserve.bench.layout import Layout
 from pdserve.bench.tally import Records, good, latencies
-from pdserve.bench.tuning.search import Side, Trial
+from pdserve.bench.tuning.search import Side, TuningTrial
 
 SUSTAINED = 0.95
 _MOSTLY = 0.8
@@ -36,7 +36,7 @@ def judge(
     slo: Mapping[str, float],
     planned: int,
     queued: Mapping[str, int],
-) -> Trial:
+) -> TuningTrial:
     """`queued` is the requests seen waiting at each role, summed over the trial."""
     met = good(records, slo)
     growing = queue_grows(records, slo)
@@ -44,7 +44,7 @@ def judge(
     limit = None
     if layout.split and not passed and not records["error"].any():
         limit = _side(records[~met], slo, queued)
-    return Trial(layout, rate, passed, float(met.mean()) if len(met) else 0, limit)
+    return TuningTrial(layout, rate, passed, float(met.mean()) if len(met) else 0, limit)
 
 
 def _side(missed: Records, slo: Mapping[str, float], queued: Mapping[str, int]) -> Side | None:

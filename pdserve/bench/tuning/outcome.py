@@ -7,10 +7,10 @@ from pdserve.bench.layout import Layout
 from pdserve.bench.metrics import rounded
 from pdserve.bench.tuning import search
 from pdserve.bench.tuning.journal import Journal
-from pdserve.bench.tuning.search import Trial
+from pdserve.bench.tuning.search import TuningTrial
 
 
-def _standing(layout: Layout, trials: Sequence[Trial]) -> dict[str, Any]:
+def _standing(layout: Layout, trials: Sequence[TuningTrial]) -> dict[str, Any]:
     own = [trial for trial in trials if trial.layout == layout]
     top = search.best(own)
     failures = [t.per_gpu for t in own if not t.error and t.rate > (top.rate if top else 0)]
@@ -35,7 +35,7 @@ def _standing(layout: Layout, trials: Sequence[Trial]) -> dict[str, Any]:
     }
 
 
-def _verdict(layouts: Sequence[Layout], trials: Sequence[Trial]) -> str:
+def _verdict(layouts: Sequence[Layout], trials: Sequence[TuningTrial]) -> str:
     if not (top := search.best(trials)):
         if trials and all(trial.error for trial in trials):
             return "No layout would run."
@@ -49,11 +49,11 @@ def _verdict(layouts: Sequence[Layout], trials: Sequence[Trial]) -> str:
     if not theirs:
         return f"{said} No {'undivided' if top.layout.split else 'split'} layout was measured."
     advice = "Split" if top.layout.split else "Do not split"
-    rival = search.best(theirs)
-    if rival is None:
+    runner_up = search.best(theirs)
+    if runner_up is None:
         return f"{advice}: {said} No {'undivided' if top.layout.split else 'split'} layout beat it."
-    ratio = top.per_gpu / rival.per_gpu
-    return f"{advice}: {said} That is {ratio:.2f} times the rate per GPU of {rival.layout}."
+    ratio = top.per_gpu / runner_up.per_gpu
+    return f"{advice}: {said} That is {ratio:.2f} times the rate per GPU of {runner_up.layout}."
 
 
 def outcome(layouts: Sequence[Layout], journal: Journal, ending: str) -> dict[str, Any]:

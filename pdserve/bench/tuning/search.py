@@ -19,7 +19,7 @@ Side = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     layout: Layout
     rate: float = 0  # requests a second
     passed: bool = False
@@ -37,18 +37,18 @@ class Step(NamedTuple):
     rate: float | None  # None: nothing is known yet, so any fair guess
 
 
-def best(trials: Sequence[Trial]) -> Trial | None:
+def best(trials: Sequence[TuningTrial]) -> TuningTrial | None:
     passed = (trial for trial in trials if trial.passed)
     return max(passed, key=lambda trial: trial.per_gpu, default=None)
 
 
-def to_beat(layout: Layout, trials: Sequence[Trial]) -> float | None:
+def to_beat(layout: Layout, trials: Sequence[TuningTrial]) -> float | None:
     """The rate at which it would be better than every other layout."""
     leader = best([trial for trial in trials if trial.layout != layout])
     return leader.per_gpu * layout.gpus * PRECISION if leader else None
 
 
-def ruled_out_by(layout: Layout, trials: Sequence[Trial]) -> Trial | None:
+def ruled_out_by(layout: Layout, trials: Sequence[TuningTrial]) -> TuningTrial | None:
     """A side that could not carry a rate cannot carry it with fewer workers of the same size."""
     needed = to_beat(layout, trials)
     for trial in trials:
@@ -59,12 +59,12 @@ def ruled_out_by(layout: Layout, trials: Sequence[Trial]) -> Trial | None:
     return None
 
 
-def next_step(layouts: Sequence[Layout], trials: Sequence[Trial]) -> Step | None:
+def next_step(layouts: Sequence[Layout], trials: Sequence[TuningTrial]) -> Step | None:
     """`layouts` are in order of promise. None when the search is over."""
     return next(filter(None, (_step(layout, trials) for layout in layouts)), None)
 
 
-def _step(layout: Layout, trials: Sequence[Trial]) -> Step | None:
+def _step(layout: Layout, trials: Sequence[TuningTrial]) -> Step | None:
     own = [trial for trial in trials if trial.layout == layout]
     needed = to_beat(layout, trials)
     if not own:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdserve.bench import curves, rival, stage
+from pdserve.bench import baseline, curves, deployer
 from pdserve.bench.layout import Layout
-from pdserve.bench.load import Load, Method
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.load import LoadRunner, Method
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tally import Tally
 from pdserve.bench.tuning import judging, search
 from pdserve.bench.tuning.journal import Journal
@@ -37,15 +37,15 @@ class Tuner:
     workload: Workload
     method: Method
     journal: Journal
-    progress: Progress
+    progress: BenchProgress
     deadline: float = math.inf
 
     def __post_init__(self) -> None:
-        self.stage = stage.Stage(self.progress)
-        self._serving: tuple[Layout, Load] | None = None
+        self.stage = deployer.Deployer(self.progress)
+        self._serving: tuple[Layout, LoadRunner] | None = None
 
     def keys_for(self, layout: Layout) -> dict[str, Any]:
-        return rival.reshaped(self.keys, layout, self.gpu_ids)
+        return baseline.reshaped(self.keys, layout, self.gpu_ids)
 
     def search(self, layouts: Sequence[Layout]) -> Ending:
         try:
@@ -67,28 +67,30 @@ class Tuner:
             rate = step.rate or self.workload.rate or self._guess(load, step.layout)
         except PdserveError as error:
             self._serving = None
-            self.journal.add(search.Trial(step.layout, error=str(error)))
+            self.journal.add(search.TuningTrial(step.layout, error=str(error)))
             self.progress.say(f"{step.layout} will not run: {error}")
             return True
         return time.monotonic() < self.deadline and self._trial(load, step.layout, rate)
 
-    def _load(self, layout: Layout) -> Load:
-        if self._serving and not (self.stage.healthy() and stage.settle(self._serving[1].target)):
+    def _load(self, layout: Layout) -> LoadRunner:
+        if self._serving and not (
+            self.stage.healthy() and deployer.settle(self._serving[1].target)
+        ):
             self._serving = None  # the last trial broke it, and the next must not pay for that
             self.stage.stop()
         if not self._serving or self._serving[0] != layout:
             served = self.stage.serve(self.keys_for(layout), str(layout), reshape=True)
-            load = Load(served, at_rate(self.workload, 1), self.method, self.progress)
+            load = LoadRunner(served, at_rate(self.workload, 1), self.method, self.progress)
             self._serving = layout, load
         return self._serving[1]
 
-    def _guess(self, load: Load, layout: Layout) -> float:
+    def _guess(self, load: LoadRunner, layout: Layout) -> float:
         """The rate that keeps two requests in flight for each GPU, were none to slow another."""
         return (
             2 * layout.gpus / max(0.01, float(load.warm_up(3, 1).records()["e2e_ms"].mean()) / 1000)
         )
 
-    def _trial(self, load: Load, layout: Layout, rate: float) -> bool:
+    def _trial(self, load: LoadRunner, layout: Layout, rate: float) -> bool:
         workload, slo = at_rate(self.workload, rate), self.method.slo
         planned = workload.requests or 0
         queued: collections.Counter[str] = collections.Counter()
@@ -97,7 +99,7 @@ class Tuner:
         def hopeless(tally: Tally) -> bool:
             nonlocal looked
             if layout.split and time.monotonic() > looked + _LOOK_EVERY:
-                for role, worker in stage.loads(load.target):
+                for role, worker in deployer.loads(load.target):
                     queued[role] += worker.queued
                 looked = time.monotonic()
             return time.monotonic() > self.deadline or judging.lost(tally.records(), slo, planned)

@@ -8,9 +8,9 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pdserve.batch.places import StoreError
+from pdserve.batch.locations import StoreError
 from pdserve.batch.reading import Source
-from pdserve.batch.rows import Request, RowError
+from pdserve.batch.rows import RowError, RowRequest
 from pdserve.errors import PdserveError, UsageError
 
 _HUGE = re.compile(rb"[0-9](?:e[0-9]|[0-9]{18})")
@@ -31,7 +31,7 @@ class InputError(UsageError):
 
 
 @dataclass(frozen=True)
-class Survey:
+class ValidatedInput:
     source: Source
     digest: str  # of the requests, so saving the file in another encoding changes nothing
     models: frozenset[str | None]  # as the rows name them
@@ -41,7 +41,7 @@ class Survey:
     def rows(self) -> int:
         return len(self.checksums)
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[RowRequest]:
         """Reads the input again, and gives only rows that are still the ones validated."""
         sums = iter(self.checksums)
         for _, row in self.source:
@@ -52,12 +52,12 @@ class Survey:
             if next(sums, None) is None:
                 return
         raise PdserveError(
-            f"{self.source.place.name} changed while the job ran\n"
+            f"{self.source.location.name} changed while the job ran\n"
             "  Restore it and run the same command, or begin again with --restart."
         )
 
 
-def _identity(request: Request) -> bytes:
+def _identity(request: RowRequest) -> bytes:
     return b"%a %a %b\n" % (request.custom_id, request.url, _as_stored(request.body))
 
 
@@ -74,19 +74,19 @@ def _as_stored(body: bytes) -> bytes:
     return _TOKEN.sub(respell, body) if _HUGE.search(body) else body
 
 
-def survey(source: Source) -> Survey:
-    place = source.place
+def validate(source: Source) -> ValidatedInput:
+    location = source.location
     try:
-        if (kind := place.kind()) != "file":
+        if (kind := location.kind()) != "file":
             why = "it does not exist" if kind is None else "it is not a plain file"
             fix = "\n  A batch is read more than once, so save it in a file." * (kind == "other")
-            raise UsageError(f"cannot read {place.name}: {why}{fix}")
-        return _survey(source)
+            raise UsageError(f"cannot read {location.name}: {why}{fix}")
+        return _validated(source)
     except StoreError as error:
-        raise (UsageError(str(error)) if place.local else error) from None
+        raise (UsageError(str(error)) if location.local else error) from None
 
 
-def _survey(source: Source) -> Survey:
+def _validated(source: Source) -> ValidatedInput:
     digest, checksums = hashlib.sha256(), array("I")
     ids = [array("q") for _ in range(_BUCKETS)]
     models: set[str | None] = set()
@@ -106,8 +106,8 @@ def _survey(source: Source) -> Survey:
     if not problems and not checksums:
         problems.append((1, "there are no rows"))
     if problems:
-        raise InputError(source.place.name, sorted(problems)[:MOST_PROBLEMS])
-    return Survey(source, digest.hexdigest(), frozenset(models), checksums)
+        raise InputError(source.location.name, sorted(problems)[:MOST_PROBLEMS])
+    return ValidatedInput(source, digest.hexdigest(), frozenset(models), checksums)
 
 
 def _repeats(source: Source, buckets: list["array[int]"]) -> list[tuple[int, str]]:
@@ -116,7 +116,7 @@ def _repeats(source: Source, buckets: list["array[int]"]) -> list[tuple[int, str
     seen: dict[str, int] = {}
     found = []
     for line, row in source if suspects else ():
-        if isinstance(row, Request) and hash(row.custom_id) in suspects:
+        if isinstance(row, RowRequest) and hash(row.custom_id) in suspects:
             if (first := seen.setdefault(row.custom_id, line)) != line:
                 found.append((line, f"custom_id {row.custom_id[:80]!r} repeats line {first}"))
             if len(found) == MOST_PROBLEMS:

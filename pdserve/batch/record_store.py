@@ -32,7 +32,7 @@ def file_record(id_: str, name: str, size: int, purpose: str) -> Record:
     }
 
 
-class Shelf:
+class RecordStore:
     """An item exists once its record does. Ids sort by the time that they were made."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
@@ -41,7 +41,7 @@ class Shelf:
         self._id = re.compile(re.escape(prefix) + "[0-9a-f]{24}")
 
     @classmethod
-    def pair(cls, folder: Path) -> tuple["Shelf", "Shelf"]:
+    def pair(cls, folder: Path) -> tuple["RecordStore", "RecordStore"]:
         return cls(folder / "files", "file-"), cls(folder / "batches", "batch_")
 
     def new_id(self) -> str:

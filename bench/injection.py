@@ -28,7 +28,7 @@ def _inject(fault, one_pair=False):
     return strike
 
 
-STRIKES = {
+INJECTORS = {
     "SIGKILL": _signal(signal.SIGKILL),
     "inner process killed": _signal(signal.SIGKILL, inner=True),
     "SIGSTOP": _signal(signal.SIGSTOP),

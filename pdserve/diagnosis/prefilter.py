@@ -32,7 +32,7 @@ def _needles() -> frozenset[bytes]:
     return frozenset(n for n in found if not any(other in n for other in found - {n}))
 
 
-class Sieve:
+class Prefilter:
     def __init__(self, block: bytes) -> None:
         self._shapes = block.translate(None, _VARIABLE).split(b"\n")
         self._digest = b"\n%b\n" % b"\n".join(set(self._shapes))

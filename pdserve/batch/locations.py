@@ -32,7 +32,7 @@ def printable(url: str) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     fs: Any
     path: str
     name: str  # for messages
@@ -59,11 +59,11 @@ class Place:
         found: str | None = fsspec.utils.infer_compression(self.path)
         return found
 
-    def __truediv__(self, child: str) -> "Place":
+    def __truediv__(self, child: str) -> "Location":
         return self.suffixed(f"/{child}")
 
-    def suffixed(self, suffix: str) -> "Place":
-        return Place(self.fs, self.path + suffix, self.name + suffix)
+    def suffixed(self, suffix: str) -> "Location":
+        return Location(self.fs, self.path + suffix, self.name + suffix)
 
     @contextlib.contextmanager
     def trying(self, verb: str) -> Iterator[None]:
@@ -121,7 +121,7 @@ class Place:
         if self.local:
             _sync(self.local)
 
-    def move_to(self, other: "Place") -> None:
+    def move_to(self, other: "Location") -> None:
         with other.trying("write"):
             if self.local and other.local:
                 self.local.replace(other.local)

@@ -7,13 +7,13 @@ import os
 import sys
 import time
 
-from pdserve.batch.job import Progress
+from pdserve.batch.job import JobProgress
 
 _WINDOW = 60.0  # of the rate
 _LOG_EVERY = 10.0
 
 
-class Meter:
+class ProgressBar:
     def __init__(self) -> None:
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._seen: collections.deque[tuple[float, int]] = collections.deque()
@@ -22,7 +22,7 @@ class Meter:
     def say(self, text: str) -> None:
         self._write(f"{text}\n")
 
-    def show(self, progress: Progress) -> None:
+    def show(self, progress: JobProgress) -> None:
         now, seen = time.monotonic(), self._seen
         if not seen and progress.ended:
             self.say(f"resuming: {progress.ended:,} of {progress.rows:,} rows are done")
@@ -47,7 +47,7 @@ class Meter:
             print("\r\x1b[K" * self._live + text, end="", file=sys.stderr, flush=True)
 
 
-def describe(progress: Progress, rate: float) -> str:
+def describe(progress: JobProgress, rate: float) -> str:
     rows, ended, failed = progress
     parts = [f"{ended:,}/{rows:,} rows ({ended * 100 // rows}%)"]
     if failed:

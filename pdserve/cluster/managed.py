@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pdserve.batch.feed import Feed
 from pdserve.batch.job import Work
-from pdserve.batch.places import is_url, printable
+from pdserve.batch.locations import is_url, printable
 from pdserve.batch.sender import Policy
-from pdserve.batch.survey import Survey
+from pdserve.batch.validation import ValidatedInput
 from pdserve.cluster import connection, documents
-from pdserve.cluster.documents import Document, Wish
+from pdserve.cluster.documents import Document, ModelRequest
 from pdserve.cluster.replica import Replica
 from pdserve.cluster.targets import Say, check_models
 from pdserve.errors import UsageError
@@ -22,7 +22,7 @@ from pdserve.topology.model import MAX_GPUS
 
 
 @dataclass(frozen=True)
-class Own:
+class ManagedEngines:
     file: Path | None
     model: str | None
     device: str | None
@@ -31,8 +31,8 @@ class Own:
     replicas: int | None
     nodes: int | None
 
-    def __call__(self, checked: Survey, policy: Policy, say: Say) -> Work:
-        topology: Document | Wish
+    def __call__(self, checked: ValidatedInput, policy: Policy, say: Say) -> Work:
+        topology: Document | ModelRequest
         if self.file:
             loaded = load(
                 self.file,
@@ -49,7 +49,7 @@ class Own:
         else:
             model = str(self.model)
             folder = not is_url(model) and Path(model).exists()  # actors work in other folders
-            topology = Wish(
+            topology = ModelRequest(
                 str(Path(model).absolute()) if folder else model, self.device, self.engine
             )
             name = topology.model
@@ -58,15 +58,15 @@ class Own:
             if self.ray is None:
                 return await _here(topology, policy, feed, say)
             with connection.connected(self.ray):
-                from pdserve.cluster.fleet import Fleet
+                from pdserve.cluster.replica_set import ReplicaSet
 
-                return await Fleet(topology, policy, say, self.replicas, self.nodes).run(feed)
+                return await ReplicaSet(topology, policy, say, self.replicas, self.nodes).run(feed)
 
         return Work(printable(name), run)
 
 
-async def _here(topology: Document | Wish, policy: Policy, feed: Feed, say: Say) -> None:
-    if isinstance(topology, Wish):
+async def _here(topology: Document | ModelRequest, policy: Policy, feed: Feed, say: Say) -> None:
+    if isinstance(topology, ModelRequest):
         topology, why = await documents.planned(topology)
         say(why)
     replica = Replica(policy)

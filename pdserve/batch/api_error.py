@@ -1,7 +1,7 @@
 """A request that the Batch API will not carry out."""
 
 
-class RefusalError(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status

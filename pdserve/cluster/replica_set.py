@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pdserve.batch.feed import Feed
-from pdserve.batch.rows import Chunk, Result
+from pdserve.batch.rows import Chunk, RowResult
 from pdserve.batch.sender import Policy
 from pdserve.cluster import documents, rank
 from pdserve.cluster.connection import require_ray
-from pdserve.cluster.documents import Document, Wish
+from pdserve.cluster.documents import Document, ModelRequest
 from pdserve.cluster.replica import Replica
-from pdserve.cluster.shape import Shape, shape_for
+from pdserve.cluster.resources import ReplicaResources, resources_for
 from pdserve.errors import PdserveError, UsageError
 from pdserve.process.tasks import first_of
 from pdserve.topology.model import http_url
@@ -53,7 +53,7 @@ class _Lane:
     async def begin(self, chunk: Chunk) -> None:
         await _result(self.actor.begin.remote(chunk))
 
-    async def finish(self, first: int) -> list[Result]:
+    async def finish(self, first: int) -> list[RowResult]:
         return list(await _result(self.actor.finish.remote(first)))
 
     async def tally(self) -> tuple[int, int]:
@@ -61,15 +61,15 @@ class _Lane:
         return ended, failed
 
 
-def _plan_here(wish: Wish, nodes: int | None, most: int) -> tuple[Document, str]:
-    return asyncio.run(documents.planned(wish, nodes=nodes, most_nodes=most))
+def _plan_here(request: ModelRequest, nodes: int | None, most: int) -> tuple[Document, str]:
+    return asyncio.run(documents.planned(request, nodes=nodes, most_nodes=most))
 
 
 @dataclass
-class Fleet:
+class ReplicaSet:
     """Needs a connection to Ray."""
 
-    topology: Document | Wish
+    topology: Document | ModelRequest
     policy: Policy
     say: Callable[[str], object]
     replicas: int | None = None  # None: as many as fit
@@ -82,13 +82,13 @@ class Fleet:
     async def run(self, feed: Feed) -> None:
         hosts = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         document = await self._document(hosts)
-        shape = shape_for(document, hosts, self.replicas, self.nodes)
-        if shape.nodes == 1:
+        resources = resources_for(document, hosts, self.replicas, self.nodes)
+        if resources.nodes == 1:
             document = document | {"gpu_budget": documents.gpus_of(document)}
-        self.say(f"starting {shape}")
+        self.say(f"starting {resources}")
         slots = [
-            asyncio.create_task(self._keep(f"replica {number}", document, shape, feed))
-            for number in range(shape.replicas)
+            asyncio.create_task(self._keep(f"replica {number}", document, resources, feed))
+            for number in range(resources.replicas)
         ]
         try:
             await first_of(feed.completed(), self._despair(slots))
@@ -98,13 +98,13 @@ class Fleet:
             await asyncio.gather(*slots, return_exceptions=True)
 
     async def _document(self, hosts: list[dict[str, float]]) -> Document:
-        if not isinstance(wish := self.topology, Wish):
-            return wish
+        if not isinstance(request := self.topology, ModelRequest):
+            return request
         gpus = max(int(host.get("GPU", 0)) for host in hosts)
-        wanted = gpus if documents.on_gpus(wish.device, wish.engine) else 0
+        wanted = gpus if documents.on_gpus(request.device, request.engine) else 0
         planning = ray.remote(_plan_here).options(num_cpus=0, num_gpus=wanted)
         most = sum(host.get("GPU", 0) == gpus for host in hosts)
-        document, why = await _result(planning.remote(wish, self.nodes, most))
+        document, why = await _result(planning.remote(request, self.nodes, most))
         self.say(why)
         return dict(document)
 
@@ -123,12 +123,14 @@ class Fleet:
                     "  `ray status` shows its nodes, and what holds their resources."
                 )
 
-    async def _keep(self, name: str, document: Document, shape: Shape, feed: Feed) -> None:
+    async def _keep(
+        self, name: str, document: Document, resources: ReplicaResources, feed: Feed
+    ) -> None:
         """A replica that is lost asks for a place again, and so takes a node that comes back."""
         for life in range(_LIVES + 1):
             served: list[bool] = []
             try:
-                return await self._live(name, document, shape, feed, served)
+                return await self._live(name, document, resources, feed, served)
             except PdserveError as error:
                 hopeless = not served and not isinstance(error, LostError)
                 if hopeless or life == _LIVES or isinstance(error, UsageError):
@@ -138,32 +140,37 @@ class Fleet:
         return None
 
     async def _live(
-        self, name: str, document: Document, shape: Shape, feed: Feed, served: list[bool]
+        self,
+        name: str,
+        document: Document,
+        resources: ReplicaResources,
+        feed: Feed,
+        served: list[bool],
     ) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            group = ray.util.placement_group([shape.bundle] * shape.nodes, "STRICT_SPREAD")
+            group = ray.util.placement_group([resources.bundle] * resources.nodes, "STRICT_SPREAD")
             stack.callback(ray.util.remove_placement_group, group)  # which kills its actors
             await _result(group.ready())
             self._placed += 1
             stack.callback(lambda: setattr(self, "_placed", self._placed - 1))
-            actors = [self._actor(group, index, shape) for index in range(shape.nodes)]
+            actors = [self._actor(group, index, resources) for index in range(resources.nodes)]
             stack.push_async_callback(_dismiss, actors)
             table = ray.util.placement_group_table(group)["bundles_to_node_id"]
             known = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
-            nodes = [table[index] for index in range(shape.nodes)]
+            nodes = [table[index] for index in range(resources.nodes)]
             if not all(node in known for node in nodes):
                 raise LostError("its node left")
             addresses = [known[node] for node in nodes]
-            await asyncio.gather(*map(self._fetch, actors, nodes, [document] * shape.nodes))
+            await asyncio.gather(*map(self._fetch, actors, nodes, [document] * resources.nodes))
             await _start(actors, addresses)
             served.append(True)
             self.say(f"{name} is ready on {', '.join(addresses)}")
             await first_of(feed.through(_Lane(actors[0])), *map(_watch, actors))
 
-    def _actor(self, group: Any, index: int, shape: Shape) -> Any:
+    def _actor(self, group: Any, index: int, resources: ReplicaResources) -> Any:
         options = {
             "num_cpus": 0,
-            "num_gpus": math.floor(shape.bundle.get("GPU", 0)),
+            "num_gpus": math.floor(resources.bundle.get("GPU", 0)),
             "max_concurrency": 100_000,  # each chunk in flight waits in a call of its own
             "scheduling_strategy": PlacementGroupSchedulingStrategy(group, index),
         }
@@ -186,7 +193,7 @@ async def _start(actors: list[Any], addresses: list[str]) -> None:
     leader = http_url(addresses[0], port).removeprefix("http://")
 
     async def start(number: int) -> None:
-        place = rank.Place(number, len(actors), addresses[number], leader)
+        place = rank.RankInfo(number, len(actors), addresses[number], leader)
         await _result(actors[number].start.remote(place))
         if number:  # rank 0 would wait long for one that has died
             await _watch(actors[number])

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
-from pdserve.batch.shelf import Record, Shelf
+from pdserve.batch.record_store import Record, RecordStore
 from pdserve.process.spec import python_module
 
 FINAL = ("completed", "failed", "expired", "cancelled")
@@ -20,7 +20,7 @@ _TICK = 0.5
 _LIVES = 3  # of a child that dies without a word
 
 
-class Target(Protocol):
+class BatchTarget(Protocol):
     """The deployment that batches run on. It is read afresh twice a second while one does."""
 
     @property
@@ -46,7 +46,7 @@ class Target(Protocol):
 
 
 @dataclass
-class Live:
+class ActiveJob:
     """A batch that has not ended."""
 
     record: Record
@@ -61,15 +61,15 @@ class Live:
         return "expired" if late else None
 
 
-class Foreman:
-    def __init__(self, batches: Shelf, home: str, target: Target) -> None:
-        self.live: dict[str, Live] = {}  # oldest first
+class JobScheduler:
+    def __init__(self, batches: RecordStore, home: str, target: BatchTarget) -> None:
+        self.live: dict[str, ActiveJob] = {}  # oldest first
         self._batches = batches
         self._home = home
         self._target = target
         self._one_check = asyncio.Lock()
 
-    async def enter(self, job: Live, status: str, **changes: object) -> None:
+    async def enter(self, job: ActiveJob, status: str, **changes: object) -> None:
         """Nobody sees a state before it is on disk."""
         async with job.saving:
             if job.record["status"] in FINAL:
@@ -79,7 +79,7 @@ class Foreman:
             await asyncio.to_thread(self._batches.put, job.record | changes, **job.private)
             job.record |= changes
 
-    async def see_through(self, job: Live) -> None:
+    async def run_job(self, job: ActiveJob) -> None:
         """Never raises, since it runs in the supervisor."""
         id_ = job.record["id"]
         try:
@@ -100,7 +100,7 @@ class Foreman:
         self._batches.content(id_).unlink(missing_ok=True)
         shutil.rmtree(self._batches.folder(id_) / "output.chunks", ignore_errors=True)
 
-    async def _see_through(self, job: Live) -> None:
+    async def _see_through(self, job: ActiveJob) -> None:
         if not job.record["request_counts"]["total"]:
             while not self._target.models() and not job.stop:
                 await asyncio.sleep(_TICK)
@@ -115,11 +115,11 @@ class Foreman:
         status = outcome.pop("status")
         return await self.enter(job, "cancelled" if job.stop == "cancelled" else status, **outcome)
 
-    def _next(self) -> Live:
+    def _next(self) -> ActiveJob:
         """One runs at a time: a second would be the first's interactive traffic."""
         return next(job for job in self.live.values() if job.record["status"] not in FINAL)
 
-    async def _child(self, job: Live, verb: str) -> Record:
+    async def _child(self, job: ActiveJob, verb: str) -> Record:
         said = ""
         for _ in range(_LIVES):
             process = await asyncio.create_subprocess_exec(
@@ -149,14 +149,14 @@ class Foreman:
                 await process.communicate()
         raise RuntimeError(said or f"its process was killed {_LIVES} times")
 
-    async def _hear(self, job: Live, news: str, data: Record) -> Record | None:
+    async def _hear(self, job: ActiveJob, news: str, data: Record) -> Record | None:
         if news == "progress":
             job.record["request_counts"] = data
         elif news == "finalizing" and not job.stop:
             await self.enter(job, "finalizing")
         return data if news == "outcome" else None
 
-    async def _brief(self, job: Live, write: Callable[[bytes], object]) -> NoReturn:
+    async def _brief(self, job: ActiveJob, write: Callable[[bytes], object]) -> NoReturn:
         """By a pipe, which keeps the key out of `ps`, and ends the child if this process dies."""
         target = self._target
         last: dict[str, Any] = {}

@@ -3,13 +3,13 @@
 import collections
 import time
 
-from pdserve.batch.replies import Reply
+from pdserve.batch.replies import RowReply
 from pdserve.batch.server import Server
 
 _NO_SUCH_THING = (404, 405, 501)
 
 
-class Evidence:
+class OutageDetector:
     """By model, since one can be down while the others of its server answer."""
 
     def __init__(self, server: Server) -> None:
@@ -19,7 +19,7 @@ class Evidence:
         self._down: dict[str | None, float] = collections.defaultdict(float)
         self._any_worked = 0.0
 
-    def note(self, url: str, model: str | None, reply: Reply) -> None:
+    def note(self, url: str, model: str | None, reply: RowReply) -> None:
         if not reply.transient and not reply.doubtful:
             self._any_worked = self._worked[model] = time.monotonic()
         if not reply.code:
@@ -40,13 +40,13 @@ class Evidence:
         strange = bool(served) and model not in served and not self._worked[model]
         return self._any_worked if strange else self._worked[model]
 
-    def should_work(self, url: str, model: str | None, refusal: Reply) -> bool:
+    def should_work(self, url: str, model: str | None, refusal: RowReply) -> bool:
         """Whether a refusal that any row would get is one to wait out."""
         if (url, model) in self._answered or self._server.workers == []:
             return True
         return refusal.lacks_model and model in self._server.models
 
-    def is_right_server(self, refusal: Reply) -> bool:
+    def is_right_server(self, refusal: RowReply) -> bool:
         """Whether it can be believed when it says that it has no such model or endpoint."""
         listed = bool(self._server.models) and refusal.status in _NO_SUCH_THING
         return listed or bool(self._answered)

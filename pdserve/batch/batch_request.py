@@ -4,9 +4,9 @@ import json
 import re
 import time
 
+from pdserve.batch.api_error import ApiError
 from pdserve.batch.endpoints import ENDPOINTS
-from pdserve.batch.refusals import RefusalError
-from pdserve.batch.shelf import Record
+from pdserve.batch.record_store import Record
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LATER = (
@@ -23,20 +23,20 @@ def batch_record(id_: str, body: bytes) -> Record:
     except (ValueError, RecursionError):
         order = None
     if not isinstance(order, dict):
-        raise RefusalError(400, "The body must be a JSON object.")
+        raise ApiError(400, "The body must be a JSON object.")
     if unknown := next((k for k in order if k not in _KEYS and order[k] is not None), None):
-        raise RefusalError(400, f"`{unknown[:80]}` is not supported.", unknown[:80])
+        raise ApiError(400, f"`{unknown[:80]}` is not supported.", unknown[:80])
     if not isinstance(order.get("input_file_id"), str):
-        raise RefusalError(400, "`input_file_id` must be a file's id.", "input_file_id")
+        raise ApiError(400, "`input_file_id` must be a file's id.", "input_file_id")
     if order.get("endpoint") not in ENDPOINTS:
-        raise RefusalError(400, f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
+        raise ApiError(400, f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
     window = re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", str(order.get("completion_window")))
     if window is None:
         fault = "`completion_window` must be a time such as 24h, 90m or 7d."
-        raise RefusalError(400, fault, "completion_window")
+        raise ApiError(400, fault, "completion_window")
     if not _are_labels(metadata := order.get("metadata")):
         fault = "`metadata` takes up to 16 keys of 64 characters, with strings of up to 512."
-        raise RefusalError(400, fault, "metadata")
+        raise ApiError(400, fault, "metadata")
     now = int(time.time())
     return dict.fromkeys(_LATER) | {
         "id": id_,

@@ -12,7 +12,7 @@ _HOST = re.compile(r"\w[\w.-]{0,252}|[0-9a-fA-F:]+:[0-9a-fA-F:.]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Membership:
+class IndexedNode:
     index: int  # 0 leads
     nodes: int
     leader: str
@@ -25,7 +25,7 @@ def first_host(nodelist: str) -> str:
     return firsts.partition(",")[0]
 
 
-def read(env: Mapping[str, str]) -> Membership:
+def read(env: Mapping[str, str]) -> IndexedNode:
     problems = []
 
     def number(names: tuple[str, ...], low: int, high: int, default: int | None = None) -> int:
@@ -56,4 +56,4 @@ def read(env: Mapping[str, str]) -> Membership:
     if problems:
         fix = "  launch/batch-job.yaml and launch/batch.sbatch set them all."
         raise UsageError("\n".join([*problems, fix]))
-    return Membership(index, nodes, leader, port)
+    return IndexedNode(index, nodes, leader, port)

@@ -10,7 +10,7 @@ from pdserve.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplicaResources:
     replicas: int
     nodes: int  # in each
     bundle: dict[str, float]  # on each of those
@@ -21,12 +21,12 @@ class Shape:
         return f"{self.replicas} replica{'s' * (self.replicas > 1)}{gpus}{hosts}"
 
 
-def shape_for(
+def resources_for(
     document: Document,
     hosts: Sequence[Mapping[str, float]],
     replicas: int | None,
     nodes: int | None,
-) -> Shape:
+) -> ReplicaResources:
     on_gpus = documents.on_gpus(document.get("device"), document.get("engine"))
     resource = "GPU" if on_gpus else "CPU"
     sizes = [host[resource] for host in hosts if host.get(resource)]
@@ -51,4 +51,6 @@ def shape_for(
             f"  Its hosts have these {resource}s: {', '.join(f'{size:g}' for size in sizes)}."
         )
     amount = share if on_gpus else math.floor(min(sizes) / crowd * 1000) / 1000
-    return Shape(replicas or most, nodes, {resource: amount if amount < 1 else int(amount)})
+    return ReplicaResources(
+        replicas or most, nodes, {resource: amount if amount < 1 else int(amount)}
+    )

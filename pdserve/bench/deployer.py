@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pdserve.bench import target
 from pdserve.bench.layout import Layout
-from pdserve.bench.report.progress import Progress
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.target import Target
 from pdserve.deployment import Deployment
 from pdserve.engine.client import WorkerClient
@@ -37,8 +37,8 @@ def reshapes_sooner(old: Layout, new: Layout) -> bool:
     return any(a.workers and b.workers and a.tp == b.tp for a, b in zip(old, new, strict=True))
 
 
-class Stage:
-    def __init__(self, progress: Progress) -> None:
+class Deployer:
+    def __init__(self, progress: BenchProgress) -> None:
         self.starts = self.reshapes = 0
         self._progress = progress
         self._stack = contextlib.ExitStack()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from pdserve.bench.client.messages import Job
+from pdserve.bench.client.messages import LoadJob
 from pdserve.bench.tally import Tally
 from pdserve.bench.workload.sessions import sessions
 from pdserve.bench.workload.spec import Workload
@@ -50,7 +50,7 @@ def processes_for(workload: Workload, asked: int | None) -> int:
     return min(count, streams or count)
 
 
-def run(job: Job, processes: int, watch: Watch) -> Tally:
+def run(job: LoadJob, processes: int, watch: Watch) -> Tally:
     """After Ctrl-C it returns what had finished, marked as interrupted."""
     tally = Tally(processes)
     with contextlib.ExitStack() as stack:

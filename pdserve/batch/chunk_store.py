@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pdserve.batch import codec
-from pdserve.batch.places import Place, StoreError
-from pdserve.batch.rows import Result, describe_first_error
+from pdserve.batch.locations import Location, StoreError
+from pdserve.batch.rows import RowResult, describe_first_error
 from pdserve.errors import PdserveError, UsageError
 
 _MANIFEST = "job.json"
@@ -36,8 +36,8 @@ class Span(NamedTuple):
         return f"rows-{self.first:09}-{self.end:09}.failed-{self.failed}.jsonl"
 
 
-class Journal:
-    def __init__(self, output: Place, *, overwrite: bool = False) -> None:
+class ChunkStore:
+    def __init__(self, output: Location, *, overwrite: bool = False) -> None:
         self.output = output
         self.folder = output.suffixed(".chunks")
         self.spans: dict[int, Span] = {}  # by first row
@@ -129,7 +129,7 @@ class Journal:
     def _save(self) -> None:
         (self.folder / _MANIFEST).write(msgspec.json.format(codec.encode(self._manifest)))
 
-    def store(self, first: int, results: Sequence[Result]) -> Span:
+    def store(self, first: int, results: Sequence[RowResult]) -> Span:
         span = Span(first, first + len(results), sum(result.failed for result in results))
         (self.folder / str(span)).write(b"".join(result.line for result in results))
         self.spans[first] = span
@@ -140,11 +140,11 @@ class Journal:
         while position < rows:
             if (span := self.spans.get(position)) is None:
                 raise PdserveError(f"{self.folder.name} has no chunk that begins at row {position}")
-            place = self.folder / str(span)
-            data = place.read()
+            location = self.folder / str(span)
+            data = location.read()
             if data.count(b"\n") != span.end - span.first or span.end <= position:
-                place.remove()
-                raise StoreError(f"{place.name} was damaged, and has been discarded")
+                location.remove()
+                raise StoreError(f"{location.name} was damaged, and has been discarded")
             yield span, data
             position = span.end
 
@@ -180,7 +180,7 @@ class Journal:
         self._clear()
         return dict(summary)
 
-    def _same_size(self, other: Place) -> bool:
+    def _same_size(self, other: Location) -> bool:
         with other.trying("look at"):
             return bool(other.fs.size(other.path) == other.fs.size(self.output.path))
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import uvloop
 
 from pdserve.bench import target
-from pdserve.bench.client.connection import Pool
+from pdserve.bench.client.connection import ConnectionPool
 from pdserve.bench.client.endpoint import OPTIONAL, Api, Endpoint
-from pdserve.bench.client.messages import Job
+from pdserve.bench.client.messages import LoadJob
 from pdserve.bench.client.record import Failure
-from pdserve.bench.client.reply import Reply
+from pdserve.bench.client.reply import StreamedReply
 from pdserve.bench.workload.prompts import Prompts
 from pdserve.bench.workload.spec import Turn
 from pdserve.errors import PdserveError
@@ -22,14 +22,14 @@ _MOST_OVERHEAD = 2048
 
 
 @dataclass(frozen=True)
-class Greeting:
+class Handshake:
     endpoint: Endpoint
     overhead: int = 0  # tokens that it adds to a prompt
     counts: bool = False  # it reports how many tokens it made
     notes: tuple[str, ...] = ()
 
 
-def greet(job: Job, apis: list[Api]) -> Greeting:
+def negotiate(job: LoadJob, apis: list[Api]) -> Handshake:
     """Tries each API in turn. Raises if the server would refuse every request of the run."""
     refusals = []
     for api in apis:
@@ -49,7 +49,7 @@ def greet(job: Job, apis: list[Api]) -> Greeting:
             overhead = (reply.usage.prompt_tokens or 0) - _TURN.input_len
             overhead *= 0 < overhead <= _MOST_OVERHEAD
             counts = bool(reply.usage.completion_tokens)
-            return Greeting(endpoint, overhead, counts, tuple(notes))
+            return Handshake(endpoint, overhead, counts, tuple(notes))
         refusals.append((reply.error in (404, 405), said))
     raise PdserveError(f"{min(refusals)[1]}\n  Check --url, --model and --api.")
 
@@ -63,9 +63,9 @@ def _without_what_it_refuses(endpoint: Endpoint, said: str) -> Endpoint | None:
     return None
 
 
-async def _ask(job: Job, endpoint: Endpoint) -> Reply:
+async def _ask(job: LoadJob, endpoint: Endpoint) -> StreamedReply:
     prompts = Prompts(job.words, seed=0, salt=secrets.token_hex(8))
-    pool = Pool(endpoint, job.timeout)
+    pool = ConnectionPool(endpoint, job.timeout)
     try:
         said = prompts.messages(_TURN, 0, opening=True)
         return await pool.ask(endpoint.request(said, _TURN.output_len))

@@ -37,7 +37,7 @@ class Point:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service:
+class QueueModel:
     """With no `prefills`, the decoding workers prefill too."""
 
     prefill: Costs
