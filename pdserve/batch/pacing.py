@@ -2,16 +2,18 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
+
+from pdserve.engine.loads import SchedulerLoad
 
 FIRST = 32
 MOST = 8192
 
 
 @dataclass(frozen=True)
-class Load:
+class ServerLoad:
     """The sum of what the workers' schedulers report."""
 
     ranks: int
@@ -22,27 +24,19 @@ class Load:
     beats: tuple[float, ...]  # each changes when its scheduler reports anew
 
     @classmethod
-    def of(cls, entries: Iterable[Mapping[str, Any]]) -> Self:
-        ranks = list(entries)
-
-        def total(section: str, key: str) -> int:
-            return sum(int((rank.get(section) or {}).get(key, 0)) for rank in ranks)
-
-        # Not `num_waiting_reqs`, which counts requests that only wait for their KV to arrive.
-        queued = total("queues", "waiting") + total("queues", "retracted")
-        queued += total("disaggregation", "decode_prealloc_queue_reqs")
-        decoding = [r for r in ranks if (r.get("disaggregation") or {}).get("mode") != "prefill"]
+    def of(cls, schedulers: Sequence[SchedulerLoad]) -> Self:
+        decoding = [each for each in schedulers if not each.only_prefills]
         return cls(
-            ranks=len(ranks),
-            running=sum(int(rank.get("num_running_reqs", 0)) for rank in decoding),
-            queued=queued,
-            room=sum(int(rank.get("max_running_requests", 0)) for rank in decoding),
-            memory=max(float(rank.get("token_usage", 0)) for rank in ranks),
-            beats=tuple(float(rank["timestamp"]) for rank in ranks),
+            ranks=len(schedulers),
+            running=sum(each.running for each in decoding),
+            queued=sum(each.queued for each in schedulers),
+            room=sum(each.capacity for each in decoding),
+            memory=max(each.kv_use for each in schedulers),
+            beats=tuple(each.beat for each in schedulers),
         )
 
 
-def keep_full(limit: int, in_flight: int, load: Load) -> int:
+def keep_full(limit: int, in_flight: int, load: ServerLoad) -> int:
     """Keeps a short queue in the engine: with none it idles, and in a long one rows time out."""
     wanted = max(8 * load.ranks, load.running // 2)
     if load.queued > 3 * wanted:
@@ -53,7 +47,7 @@ def keep_full(limit: int, in_flight: int, load: Load) -> int:
     return limit
 
 
-def use_spare(limit: int, in_flight: int, load: Load, *, shared: bool) -> int:
+def use_spare(limit: int, in_flight: int, load: ServerLoad, *, shared: bool) -> int:
     """Leaves room and no queue, so that whoever comes next is served at once.
 
     While others are being served, a row starts only in an engine with no queue, and only one at
@@ -68,7 +62,7 @@ def use_spare(limit: int, in_flight: int, load: Load, *, shared: bool) -> int:
 
 
 @dataclass
-class Company:
+class OtherTraffic:
     """Tells whether others use the router, from its count of requests less the batch's own."""
 
     window: float = 5.0
@@ -91,7 +85,7 @@ class Company:
 
 
 @dataclass
-class Climb:
+class HillClimb:
     """For a server that does not show its load: more in flight for as long as that gives more."""
 
     _rate: float = 0  # rows a second in the last round

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import orjson
-
+from pdserve.batch import codec
 from pdserve.batch.endpoints import CHAT, COMPLETIONS, ENDPOINTS
 
 _COMPLETION_TOKENS = 256  # the API's own default, 16, cuts off nearly every answer
@@ -22,7 +21,7 @@ class RowError(ValueError):
     """What is wrong with one row."""
 
 
-class Request(NamedTuple):
+class RowRequest(NamedTuple):
     custom_id: str
     url: str
     body: bytes
@@ -30,7 +29,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Template:
+class RowTemplate:
     """What the command line adds to each row. A row's own values win."""
 
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -39,7 +38,7 @@ class Template:
     column: str = "prompt"
     endpoint: str | None = None  # if set, every row must be an OpenAI request to it
 
-    def request(self, row: object, number: int) -> Request:
+    def request(self, row: object, number: int) -> RowRequest:
         if isinstance(row, str):
             row = {self.column: row}
         if not isinstance(row, dict):
@@ -59,8 +58,8 @@ class Template:
         if "model" in body and not isinstance(model, str):
             raise RowError("`model` must be a string")
         try:
-            return Request(custom_id, url, orjson.dumps(body), model)
-        except TypeError as error:
+            return RowRequest(custom_id, url, codec.encode(body), model)
+        except ValueError as error:
             raise RowError(f"cannot be sent as JSON: {error}") from None
 
     def _openai(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -93,20 +92,20 @@ class Template:
 
 class Chunk(NamedTuple):
     first: int  # the place of its first row in the input, from 0
-    requests: list[Request]
+    requests: list[RowRequest]
 
 
-class Result(NamedTuple):
+class RowResult(NamedTuple):
     line: bytes
     failed: bool
 
 
 def result(
-    request: Request,
+    request: RowRequest,
     response: dict[str, Any] | None = None,
     code: str | None = None,
     message: str = "",
-) -> Result:
+) -> RowResult:
     """A line of OpenAI's batch output. With a `code` it is an error record."""
     record = {
         "id": f"batch_req_{secrets.token_hex(12)}",
@@ -114,11 +113,11 @@ def result(
         "response": response,
         "error": code and {"code": code, "message": message},
     }
-    return Result(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE), code is not None)
+    return RowResult(codec.encode(record) + b"\n", code is not None)
 
 
 def describe_first_error(lines: bytes) -> str | None:
-    for record in map(orjson.loads, lines.splitlines()):
+    for record in map(codec.decode, lines.splitlines()):
         if error := record["error"]:
             said = f"{record['custom_id'][:80]}: {error['code']}: {error['message']}"
             return "".join(each if each.isprintable() else " " for each in said)
