@@ -67,6 +67,6 @@ async def _cards(fleet: Fleet, model: str) -> list[dict[str, Any]]:
             async with asyncio.timeout(_ASK_SECONDS):
                 reply = await fleet.pool.ask(lives[0].worker.url, "GET", "/v1/models", {})
             lives[0].catalogue = msgspec.json.decode(reply.body, type=_Listing).data
-    cards = next((life.catalogue for life in lives if life.catalogue), [{}])
+    cards: list[dict[str, Any]] = next((x.catalogue for x in lives if x.catalogue), [{}])
     bare = {"object": "model", "created": 0, "owned_by": "sglang"}
     return [bare | cards[0] | {"id": model}, *cards[1:]]

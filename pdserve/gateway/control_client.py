@@ -60,7 +60,8 @@ class ControlClient:
         if self._writer.is_closing():
             raise ConnectionError("the gateway has gone")
         number = next(self._numbers)
-        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[wire.Answer] = asyncio.get_running_loop().create_future()
+        self._asked[number] = answer
         self._writer.write(wire.encode(msgspec.structs.replace(query, number=number)))
         try:
             return await answer
