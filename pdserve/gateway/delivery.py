@@ -212,6 +212,8 @@ class Delivery:
         if ending == "lost" or await self._fleet.inquest(lives, wait):
             self._strikes.note_trial(apart if apart and ending != "unreachable" else ())
             self._judge()
+            if apart is not None:
+                await asyncio.sleep(self._strikes.adjournment)
             return
         self._avoid = set() if attempt.routed else set(lives)
         if self._errors == len(BACK_OFF):

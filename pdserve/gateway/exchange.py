@@ -29,6 +29,7 @@ _ID = re.compile(rb"[!-~]{1,128}")
 _FOR_WORKERS = (b"traceparent", b"tracestate", b"x-correlation-id", b"x-smg-routing-key")
 _RETRY_AFTER = b"5"
 _UNSUPERVISED_HOLD = 30.0  # with no supervisor nothing is starting, but another may come
+_ROUTER_HOLD = 60.0  # it starts in seconds, or not at all
 _KEPT_ATTEMPTS = 32
 
 
@@ -135,6 +136,8 @@ class Exchange:
             if model.state == "down" and not self.fleet.serves(model.name):
                 raise Refusal(503, f"The model {model.name} is down{detail}", "model_down")
         deadline, now = since + directory.document.hold, time.monotonic()
+        if self.model is None:
+            deadline = min(deadline, since + _ROUTER_HOLD)
         if (alone := self.fleet.unsupervised_since) is not None:
             deadline = min(deadline, max(since, alone) + _UNSUPERVISED_HOLD)
         if now >= deadline:

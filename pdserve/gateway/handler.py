@@ -38,16 +38,16 @@ class Handler:
         self._convicts = Convicts()
 
     def screen(self, client: Client, head: Head) -> None:
-        route = routes.find(head.path)
-        if route and head.method == "OPTIONS":
-            return
-        headers = {}
+        route, headers = routes.find(head.path), {}
+        keyed = route and route.keyed and head.method != "OPTIONS"
         if route is None:
             refusal = Refusal(404, f"Nothing is served at {head.path[:200]}.", "unknown_route")
-        elif head.method not in route.methods:
+        elif head.method not in (*route.methods, "OPTIONS"):
             headers[b"allow"] = ", ".join(route.methods).encode()
             refusal = Refusal(405, f"Use {' or '.join(route.methods)} here.", "wrong_method")
-        elif route.keyed and access.verdict(self._fleet.directory.document, head.headers) is False:
+        elif not keyed and head.has_body:  # or anyone could fill the room for bodies
+            refusal = Refusal(400, "This request takes no body.")
+        elif keyed and access.verdict(self._fleet.directory.document, head.headers) is False:
             headers[b"www-authenticate"] = b"Bearer"
             refusal = access.wrong_key()
         else:

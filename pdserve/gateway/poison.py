@@ -11,6 +11,8 @@ from pdserve.gateway.workers import Life
 
 SUSPECT = 2  # strikes
 PROGRESS = 16  # events of new output
+_CRASHES_APART = 0.25  # seconds within which those of one cause are known
+_HANGS_APART = 3.0
 _REMEMBER_SECONDS = 600
 _REMEMBERED = 1024
 
@@ -50,6 +52,16 @@ class Strikes:
     @property
     def convicted(self) -> bool:
         return len(self.deaths) > SUSPECT and any(life.killed for life in self._tried_on)
+
+    @property
+    def adjournment(self) -> float:
+        """Seconds before its trial. One fault of the host can end many workers, which are then
+        found out one by one, and a request that met three of them is no poison.
+        """
+        deaths = self.deaths
+        if len(deaths) != SUSPECT:
+            return 0
+        return _HANGS_APART if deaths[-1].worker.state == "hung" else _CRASHES_APART
 
     def apart(self, path: Collection[Life]) -> list[Life]:
         """The workers of `path` that are on trial with it: those of a kind that it saw die."""

@@ -190,3 +190,20 @@ def test_a_broken_transfer_is_tried_elsewhere_and_fails_only_if_all_fail(rig, cl
     assert "KV transfer failed" in failed.events[0]["error"]["message"]
     rig.kill("decode-0")
     rig.kill("decode-1")
+
+
+def test_a_request_that_meets_many_hangs_of_one_cause_is_no_poison(rig, client, unbroken):
+    rig.start("decode-2")
+    frozen = freeze(rig, "decode")
+    asking = Asking(rig, client, count=LONG)
+    for attempt in range(2):
+        rig.tell(asking.workers(attempt)[1], "hung")
+    for id_ in frozen:
+        rig.tell(id_, "hung")
+    thaw(rig, frozen)
+    for id_ in frozen:
+        rig.workers[id_] = replace(rig.workers[id_], life=rig.workers[id_].life + 1000)
+        rig.tell(id_, "serving")
+    assert asking.text() == unbroken
+    rig.kill("decode-2")
+    del rig.workers["decode-2"]

@@ -113,6 +113,7 @@ def test_a_web_page_may_call_only_from_an_allowed_origin(rig, client):
 def test_limits_on_bodies(rig, client):
     rig.publish(limits=wire.Limits(body=1 << 20, bodies=300_000))
     assert client.post("/v1/completions", content=b" " * (8 << 20)).status_code == 413
+    assert client.request("GET", "/health", content=b"needs no key").status_code == 400
     crowded = client.post("/v1/completions", content=b" " * 400_000)
     assert (crowded.status_code, "retry-after" in crowded.headers) == (503, True)
     for _ in range(3):  # each gives its share back

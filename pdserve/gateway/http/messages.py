@@ -27,6 +27,11 @@ class Head:
     modern: bool  # HTTP/1.1, not 1.0
 
     @property
+    def has_body(self) -> bool:
+        length = self.headers.get(b"content-length", b"")
+        return bool(length.strip(b"0")) or b"transfer-encoding" in self.headers
+
+    @property
     def target(self) -> str:
         return f"{self.path}?{self.query}" if self.query else self.path
 
