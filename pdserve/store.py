@@ -56,7 +56,7 @@ class Store:
         self.events_file = self.folder / "events.jsonl"
         self.token_file = self.folder / "admin-token"
         self._assignments = self.folder / "assignments.json"
-        self._lock = self.folder / "lock"
+        self.lock_file = self.folder / "lock"
         self._processes = self.folder / "processes.json"
 
     @classmethod
@@ -95,12 +95,12 @@ class Store:
 
     def is_of_last_run(self, log: Path) -> bool:
         with contextlib.suppress(OSError):
-            return log.stat().st_mtime >= self._lock.stat().st_mtime
+            return log.stat().st_mtime >= self.lock_file.stat().st_mtime
         return False
 
     def is_running(self) -> bool:
         try:
-            with self._lock.open("rb") as file:
+            with self.lock_file.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
@@ -108,22 +108,32 @@ class Store:
             pass
         return False
 
-    @contextlib.contextmanager
-    def own(self) -> Iterator[None]:
-        """Be the deployment's one supervisor. The kernel ends that however this process ends."""
+    def make_folders(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.chmod(0o700)
+        self.logs.mkdir(mode=0o700, exist_ok=True)
+
+    def lock(self) -> int:
+        """Be the deployment's one owner, for as long as the descriptor is open anywhere."""
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.folder.chmod(0o700)
-            self.logs.mkdir(mode=0o700, exist_ok=True)
-            lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+            self.make_folders()
+            lock = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise StartError(
                 f"cannot keep state in {self.folder}: {error.strerror}\n"
                 "  Set PDSERVE_HOME to a folder that you can write to."
             ) from None
-        try:
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(os.close, lock)
             self._take(lock)
             os.utime(lock)
+            on_error.pop_all()
+        return lock
+
+    @contextlib.contextmanager
+    def own(self) -> Iterator[None]:
+        lock = self.lock()
+        try:
             yield
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked copy of the descriptor would keep it

@@ -4,7 +4,9 @@ import copy
 import itertools
 from collections import Counter
 
-from pdserve.control import changes, routing
+import msgspec
+
+from pdserve.control import changes, routing, snapshot
 from pdserve.control import messages as m
 from pdserve.control.reconcile import reconcile
 from pdserve.control.reducer import reduce
@@ -95,6 +97,15 @@ class World:
     def apply(self, **keys):
         spec = DeploymentSpec(from_document(self.keys | keys))
         return self.request(lambda _: spec, None)
+
+    def lose_supervisor(self):
+        """The next one has only the checkpoint. It looks at each process anew, and asks again."""
+        stored = msgspec.msgpack.encode(snapshot.take(self.state))
+        self.state = snapshot.resume(msgspec.msgpack.decode(stored, type=snapshot.Snapshot), "died")
+        self.desired, self.observed = self.state.desired, self.state.observed
+        self.pending = [e for e in self.pending if not isinstance(e, m.Probed | m.Measured)]
+        self.reading_at = None
+        self.decide()
 
     def unit(self, id_):
         return self.observed.units[id_]

@@ -3,8 +3,11 @@
 import contextlib
 import http.client
 import json
+import math
 import os
+import secrets
 import socket
+import time
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +16,7 @@ from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
 from pdserve.status.schema import Assignment, Assignments, Change, Event, Status
 from pdserve.store import Store
+from pdserve.topology.ids import SUPERVISOR
 from pdserve.topology.roles import Role
 
 if TYPE_CHECKING:
@@ -79,10 +83,23 @@ class AdminClient:
 
     def restart(self, *worker_ids: str) -> Status:
         """Returns once they serve again. No ids means every worker, in turn."""
-        return Status.model_validate(self._ask("POST", "restart", {"workers": worker_ids}, None))
+        status = Status.model_validate(self._ask("POST", "restart", {"workers": worker_ids}, None))
+        return self._next_supervisor(status) if SUPERVISOR in worker_ids else status
+
+    def _next_supervisor(self, last: Status) -> Status:
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline:
+            with contextlib.suppress(NotRunningError):
+                if (status := self.status()).supervisor_pid != last.supervisor_pid:
+                    return status
+            time.sleep(0.05)
+        raise PdserveError(
+            "no new supervisor has come up, though the workers still serve\n"
+            "  See `pdserve logs supervisor`, or the output of `pdserve up`."
+        )
 
     def stop(self, *, force: bool = False) -> list[int]:
-        """Begins the stop. Returns the supervisor's pid, if that process will exit."""
+        """Begins the stop. Returns the `pid` of its status, if that process will exit."""
         return list(self._ask("POST", "stop", {"force": force})["exits"])
 
     def logs(self, worker_id: str, limit: int = 200) -> list[str]:
@@ -103,19 +120,41 @@ class AdminClient:
 
     def _change(self, path: str, body: object, wait: bool, dry_run: bool) -> Change:
         path += f"?wait={wait:d}&dry_run={dry_run:d}"
-        return Change.model_validate(self._ask("POST", path, body, None if wait else _PATIENCE))
+        headers, lost_at = {"Idempotency-Key": secrets.token_hex(16)}, math.inf
+        while True:
+            began = time.monotonic()
+            try:
+                reply = self._ask("POST", path, body, None if wait else _PATIENCE, headers)
+                return Change.model_validate(reply)
+            except NotRunningError:
+                # The supervisor has died, and the next one will know of this request.
+                now = time.monotonic()
+                lost_at = now if now - began > 1 else min(lost_at, now)
+                if not (self._store and self._store.is_running()) or now - lost_at > _PATIENCE:
+                    raise
+            time.sleep(0.05)
 
     def _ask(
-        self, method: str, path: str, body: object = None, timeout: float | None = _PATIENCE
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        timeout: float | None = _PATIENCE,
+        more: Mapping[str, str] | None = None,
     ) -> Any:
-        with self._request(method, path, body, timeout) as reply, self._translating():
+        with self._request(method, path, body, timeout, more) as reply, self._translating():
             return json.load(reply)
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, body: object, timeout: float | None
+        self,
+        method: str,
+        path: str,
+        body: object,
+        timeout: float | None,
+        more: Mapping[str, str] | None = None,
     ) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **(more or {})}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         data = None if body is None else json.dumps(body)
@@ -144,6 +183,11 @@ class AdminClient:
                 f"the supervisor of {name} does not answer\n  If it is suspended, resume it."
             ) from None
         except (OSError, http.client.HTTPException, json.JSONDecodeError):
+            if self._store and self._store.is_running():
+                raise NotRunningError(
+                    f"the supervisor of {name} has gone, or is not up yet\n"
+                    "  `pdserve status` says how the deployment stands."
+                ) from None
             raise NotRunningError(
                 f"the deployment {name} is not running\n  Start it with `pdserve up FILE`."
             ) from None

@@ -25,7 +25,7 @@ def token() -> str:
 
 
 @contextlib.asynccontextmanager
-async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator[None]:
+async def listen(loop: Loop, *, own_process: bool) -> AsyncIterator[None]:
     """The caller owns the store, so a socket that is already there is a dead one.
 
     Both listen at once. Connections wait in their backlogs while FastAPI is imported, which
@@ -41,11 +41,11 @@ async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator
         private.listen(socket.SOMAXCONN)
         loop.admin_url = http_url(LOOPBACK, port)
         try:
-            write_atomically(store.token_file, secret)
+            write_atomically(store.token_file, loop.admin_token)
         except OSError as error:
             loop.warn(f"cannot store the admin token: {error.strerror}")
         over = asyncio.Event()
-        serving = asyncio.create_task(_serve(loop, secret, own_process, [private, public], over))
+        serving = asyncio.create_task(_serve(loop, own_process, [private, public], over))
         serving.add_done_callback(loop.watch)
         try:
             yield
@@ -58,7 +58,7 @@ async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator
 
 
 async def _serve(
-    loop: Loop, secret: str, own_process: bool, sockets: list[socket.socket], over: asyncio.Event
+    loop: Loop, own_process: bool, sockets: list[socket.socket], over: asyncio.Event
 ) -> None:
     for module in ("pdserve.admin.app", "pdserve.admin.batches"):
         await asyncio.to_thread(importlib.import_module, module)
@@ -68,7 +68,7 @@ async def _serve(
 
     jobs = batches.service(loop)
     config = uvicorn.Config(
-        app.build(loop, secret, jobs, own_process=own_process),
+        app.build(loop, loop.admin_token, jobs, own_process=own_process),
         http="h11",
         ws="none",
         lifespan="off",

@@ -1,18 +1,18 @@
 """Exactly what runs where. `up` and its dry run take their processes from the same value."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import TypeAdapter
+import msgspec
 
 from pdserve.allocation.host_facts import HostFacts
 from pdserve.engine import command, model
 from pdserve.engine.command import Launch
 from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.router.command import router_process
+from pdserve.topology.document import from_document, to_document
 from pdserve.topology.ids import GATEWAY, ROUTER
 from pdserve.topology.model import (
     LOOPBACK,
@@ -22,7 +22,7 @@ from pdserve.topology.model import (
     WorkerSpec,
     http_url,
 )
-from pdserve.topology.templates import Kind, Template
+from pdserve.topology.templates import Kind, Template, template
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class AllocatedWorker:
     launch: Launch
     template: Template
     why: str  # it has these GPUs
+    declared_nics: str | None = None  # `transfer.ib_device`, before `auto` was resolved
     is_successor: bool = False  # it has another's ports, and if all goes well its process
     # Decodes remember a prefill by its bootstrap port, and hang if it comes back from being a
     # decode behind the same one. A running engine cannot change its port, so we lend it another.
@@ -79,13 +80,29 @@ class Allocation:
     placement_warnings: tuple[str, ...] = ()  # these are among `warnings` too
     refusal: str | None = None  # what a dry run passes over, though `up` would not
 
-    def to_json(self) -> bytes:
-        """It holds keys and the environment, so only the owner may read it."""
-        return _adapter().dump_json(self)
+    def to_bytes(self) -> bytes:
+        """It holds keys and the environment. Later releases read it: new fields need defaults."""
+        return msgspec.msgpack.encode(
+            vars(self) | {"topology": to_document(self.topology)}, enc_hook=str
+        )
 
-    @staticmethod
-    def from_json(stored: bytes) -> "Allocation":
-        return _adapter().validate_json(stored)
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        """Templates are made anew: another release's digests would make every worker look old."""
+        given = msgspec.msgpack.decode(stored)
+        parts = {
+            each.name: msgspec.convert(
+                given[each.name], each.type, dec_hook=lambda kind, value: kind(value)
+            )
+            for each in fields(cls)
+            if each.name in given.keys() - {"topology"}
+        }
+        allocation = cls(topology=from_document(given["topology"]), **parts)
+        for worker in allocation.workers.values():
+            declared = replace(worker.launch.model, ib_device=worker.declared_nics)
+            made = template(declared, worker.spec.role, worker.spec.tp_size)
+            allocation = allocation.with_worker(replace(worker, template=made))
+        return allocation
 
     def with_worker(self, worker: AllocatedWorker) -> Self:
         return replace(self, workers={**self.workers, worker.spec.worker_id: worker})
@@ -105,6 +122,19 @@ class Allocation:
 
     def can_switch(self, id_: str) -> bool:
         return command.can_switch(self.workers[id_].launch, self.host.setting)
+
+    @property
+    def ports(self) -> set[int]:
+        own = (
+            port for w in self.workers.values() for port in (*w.launch.ports.all(), w.relay_port)
+        )
+        return {
+            *filter(None, own),
+            self.front.port,
+            self.router.port,
+            self.router.metrics_port,
+            self.admin_port,
+        }
 
     @property
     def used_gpus(self) -> set[int]:
@@ -184,8 +214,3 @@ class Allocation:
 
 def source_of(each: SingleNodeTopology) -> str:
     return f"{each.model_path}@{each.revision or ''}"
-
-
-@functools.cache
-def _adapter() -> TypeAdapter[Allocation]:
-    return TypeAdapter(Allocation)

@@ -53,12 +53,13 @@ def allocate(
     for each in () if dry_run else topology.models:
         if local := model.local_folder(each):
             model.require(each, local)
-    with contextlib.closing(PortAllocator(topology, bound, dry_run=dry_run)) as ports:
-        gateway = AllocatedGateway(bound, ports.public, folder / "gateway.sock")
+    with contextlib.closing(PortAllocator(topology, dry_run=dry_run)) as ports:
+        public, metrics, admin = ports.claim(topology, bound)
+        gateway = AllocatedGateway(bound, public, folder / "gateway.sock")
         router = AllocatedRouter(
             host=LOOPBACK if topology.gateway else bound,
-            port=ports.another() if topology.gateway else ports.public,
-            metrics_port=ports.metrics,
+            port=ports.another() if topology.gateway else public,
+            metrics_port=metrics,
             only=templates.sole_kind(topology),
             key=secrets.token_urlsafe(32),
         )
@@ -67,13 +68,21 @@ def allocate(
             host=host,
             router=router,
             gateway=gateway if topology.gateway else None,
-            admin_port=ports.admin,
+            admin_port=admin,
             api_key=api_key,
             warnings=(*warnings, *exposure.warnings(topology, bound)),
             refusal=refusal,
         )
         allocator = Allocator(ports)
         yield allocator, allocator.add_all(empty)
+
+
+@contextlib.contextmanager
+def reallocate(allocation: Allocation) -> Iterator[tuple["Allocator", Allocation]]:
+    """Reserves again what an earlier supervisor of the running deployment had."""
+    with contextlib.closing(PortAllocator(allocation.topology, dry_run=False)) as ports:
+        ports.hold(allocation.ports)
+        yield Allocator(ports), allocation
 
 
 class Allocator:
@@ -172,7 +181,9 @@ class Allocator:
             bootstrap=spec.role is Role.PREFILL or command.can_switch(launch, host.setting),
             dp_attention=reserved.uses_dp_attention(each.args_for(spec.role)),
         )
-        return AllocatedWorker(replace(launch, ports=ports), template, placement.why)
+        return AllocatedWorker(
+            replace(launch, ports=ports), template, placement.why, each.ib_device
+        )
 
     def _backend(self, each: SingleNodeTopology) -> Backend:
         key = (each.transfer_backend, each.force_rdma)

@@ -1,5 +1,6 @@
 """Which ports the processes of one deployment take."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from pdserve.engine.command import DP_ATTENTION_PORTS, WorkerPorts
@@ -37,32 +38,35 @@ def fixed_ports(topology: Topology, router_host: str) -> list[tuple[str, int, st
 class PortAllocator:
     """Close it to release them. A dry run reserves none, and refuses none."""
 
-    def __init__(self, topology: Topology, router_host: str, *, dry_run: bool) -> None:
+    def __init__(self, topology: Topology, *, dry_run: bool) -> None:
         self._book = ports.PortBook(reserve=not dry_run, scatter=topology.router_port == 0)
-        self._bases = _bases(topology)
-        self._fixed = fixed_ports(topology, router_host)
-        self._unused = {port for _, port, _, key in self._fixed if key.startswith("ports.")}
-        try:
-            self._claim(dry_run)
-            self.public = topology.router_port or self._book.pick()
-            self.metrics = self._book.pick(prefer=METRICS_PORT if topology.router_port else None)
-            self.admin = topology.admin_port or self._book.pick(
-                prefer=ADMIN_PORT if topology.router_port else None
-            )
-        except BaseException:
-            self.close()
-            raise
+        self._bases, self._dry_run = _bases(topology), dry_run
+        self._unused: set[int] = set()
 
-    def _claim(self, dry_run: bool) -> None:
-        """Ports that were asked for come first, so that no picked port takes one."""
-        refusals = []
-        for host, port, user, key in self._fixed:
-            if dry_run:
-                self._book.exclude(port)
-            elif why := self._book.claim(host, port):
+    def claim(self, topology: Topology, router_host: str) -> tuple[int, int, int]:
+        """At the start. Returns the public port, the router's for metrics, and the admin API's.
+
+        Ports that were asked for come first, so that no picked port takes one.
+        """
+        book, refusals, usual = self._book, [], bool(topology.router_port)
+        for host, port, user, key in fixed_ports(topology, router_host):
+            if key.startswith("ports."):
+                self._unused.add(port)
+            if self._dry_run:
+                book.exclude(port)
+            elif why := book.claim(host, port):
                 refusals.append(f"port {port}, for {user}, {why}. Free it or change `{key}`.")
         if refusals:
             raise StartError("\n".join([*refusals, "  `router: {port: 0}` takes free ports."]))
+        return (
+            topology.router_port or book.pick(),
+            book.pick(prefer=METRICS_PORT if usual else None),
+            topology.admin_port or book.pick(prefer=ADMIN_PORT if usual else None),
+        )
+
+    def hold(self, numbers: Collection[int]) -> None:
+        for port in numbers:
+            self._book.hold(port)
 
     def take(self, worker: WorkerSpec, *, bootstrap: bool, dp_attention: bool) -> WorkerPorts:
         """A worker that joins later takes the port that it would have had, if that is free."""

@@ -1,12 +1,14 @@
 """Runs one child, writes its log, and leaves nothing of it behind.
 
 The keeper is a subreaper, so a descendant that calls `setsid` or is orphaned stays within its
-reach. It ends them all when the child exits or the supervisor goes, however that happens.
+reach. It ends them all when the child exits or the deployment goes, however that happens. Under
+init, which holds a copy of the socket, it outlasts the supervisor.
 
 The supervisor speaks JSON lines on a socket. Its first line is the launch: `argv`, `env`, `log`,
-`secrets`, `supervisor` (a pid), `stdin` (a descriptor or null) and `reap`. The keeper answers
-`{"pid"}`, obeys `{"signal"}` and `{"log", "secrets"}`, reports `{"exit", "tail"}` the moment the
-child ends, and closes the socket once every descendant has gone.
+`secrets`, `supervisor` (the pid to watch), `stdin` (a descriptor or null) and `reap`. The keeper
+answers `{"pid"}`. It obeys `{"signal"}`, `{"log", "secrets"}` and `{"beside"}` (a helper's argv, in
+place of the last), reports `{"exit", "tail"}` the moment the child ends, and closes the socket once
+every descendant has gone. It ignores other orders, which may come from a later release.
 
 This file runs as a script with no site-packages: standard library only.
 """
@@ -77,6 +79,7 @@ class _Keeper:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._unread = b""
+        self._beside = 0
 
     def run(self, become: Callable[[Launch], object]) -> None:
         while b"\n" not in self._unread:
@@ -86,7 +89,7 @@ class _Keeper:
         launch = json.loads(line)
         self._log = Log(launch["log"], launch["secrets"])
         if launch["reap"]:
-            _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            become_subreaper()
         self._output, child_output = os.pipe()
         keeper = os.getpid()
         self._pid = os.fork()
@@ -105,7 +108,7 @@ class _Keeper:
             self._send(exit=code, tail=self._log.tail.decode(errors="replace"))
         finally:
             if launch["reap"]:
-                _end_descendants()
+                end_descendants()
         self._copy_output()
 
     def _watch(self, supervisor: int) -> int:
@@ -136,6 +139,8 @@ class _Keeper:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == self._pid:
                 return os.waitstatus_to_exitcode(ended[1])
+            if ended[0] == self._beside:
+                self._beside = 0
         return None
 
     def _obey(self) -> None:
@@ -143,8 +148,15 @@ class _Keeper:
         for order in map(json.loads, lines):
             if "log" in order:
                 self._log = Log(order["log"], order["secrets"])
-            else:
+            elif "signal" in order:
                 os.kill(self._pid, order["signal"])
+            elif "beside" in order:
+                self._run_beside(order["beside"])
+
+    def _run_beside(self, argv: list[str] | None) -> None:
+        if self._beside:
+            os.kill(self._beside, signal.SIGKILL)
+        self._beside = os.posix_spawn(argv[0], argv, {}) if argv else 0
 
     def _copy_output(self) -> bool:
         """False once the pipe has closed. One read is all that a pipe can hold."""
@@ -174,9 +186,7 @@ def _start(
     code = 1
     try:
         os.setsid()
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != keeper:
-            os._exit(code)
+        die_with(keeper)
         stdin = os.open(os.devnull, os.O_RDONLY) if launch["stdin"] is None else launch["stdin"]
         for source, target in ((stdin, 0), (output, 1), (output, 2)):
             os.dup2(source, target)
@@ -196,6 +206,16 @@ def _start(
         os._exit(code)
 
 
+def become_subreaper() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def _prctl(option: int, value: int) -> None:
     zero = ctypes.c_ulong(0)
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), zero, zero, zero)
@@ -213,7 +233,7 @@ def _descendants() -> list[int]:
     return found[1:]
 
 
-def _end_descendants() -> None:
+def end_descendants() -> None:
     with contextlib.suppress(ChildProcessError):  # raised once there is no child left
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:

@@ -9,7 +9,9 @@ from pdserve.errors import UsageError
 def run(
     workers: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[WORKER]...", help="Such as decode-0, router or gateway."),
+        typer.Argument(
+            metavar="[WORKER]...", help="Such as decode-0, router, gateway or supervisor."
+        ),
     ] = None,
     everyone: Annotated[bool, typer.Option("--all", help="Every worker, one at a time.")] = False,
     name: Name = None,

@@ -9,8 +9,7 @@ from pdserve.cli.options import Device, Engine, Env, HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.service.runner import Start
-    from pdserve.status.schema import Status
+    from pdserve.service.orders import Orders
     from pdserve.store import Store
 
 
@@ -19,7 +18,8 @@ def run(
         Path | None, typer.Argument(metavar="[FILE]", help="A topology file.", readable=False)
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="ID", help="In place of FILE: plan this model, and start.")
+        str | None,
+        typer.Option(metavar="ID", help="In place of FILE: plan this model, and orders."),
     ] = None,
     name: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the file's name, less its ending.")
@@ -44,7 +44,7 @@ def run(
 ) -> None:
     """Start a deployment, prove that it works, and keep it so."""
     from pdserve.cli import loading
-    from pdserve.service.runner import Start
+    from pdserve.service.orders import Orders
     from pdserve.store import Store, name_for
 
     overrides = loading.Overrides(device, engine, env or [], waive or [], host_file)
@@ -58,22 +58,27 @@ def run(
         raise UsageError(
             "real workers cannot run on a --host-file\n  Add --dry-run, or --engine simulated."
         )
-    start = Start(topology, reset, host_file and host_file.absolute())
+    orders = Orders(
+        topology,
+        reset,
+        host_file and host_file.absolute(),
+        "detached" if detach else "json" if as_json else "text",
+    )
     store = Store(name_for(file) if name is None else name)
     if dry_run:
-        _dry_run(start, store, as_json)
+        _dry_run(orders, store, as_json)
     else:
-        _start(start, store, detach, as_json)
+        _start(orders, store, as_json)
 
 
-def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
+def _dry_run(orders: "Orders", store: "Store", as_json: bool) -> None:
     from pdserve.allocation import allocator
     from pdserve.cli import render
     from pdserve.service.restoring import restore
 
-    restored = restore(start.topology, store, reset=start.reset)
+    restored = restore(orders.topology, store, reset=orders.reset)
     topology = restored.spec.topology
-    described = allocator.dry_run(topology, start.host_file, store.folder).describe()
+    described = allocator.dry_run(topology, orders.host_file, store.folder).describe()
     described["warnings"][:0] = restored.notes
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
@@ -83,22 +88,14 @@ def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
         print(render.dry_run(described))
 
 
-def _start(start: "Start", store: "Store", detach: bool, as_json: bool) -> None:
+def _start(orders: "Orders", store: "Store", as_json: bool) -> None:
+    from pdserve.service import launch
+
+    if orders.output != "detached":
+        launch.become_init(orders, store)
     from pdserve.cli import render
     from pdserve.cli.progress import Progress
-    from pdserve.service import detached
-    from pdserve.service.runner import Runner, StoppedEarlyError
-
-    def announce(status: "Status") -> None:
-        progress.announce(status.model_dump_json(indent=2) if as_json else render.ready(status))
 
     with contextlib.closing(Progress()) as progress:
-        if detach:
-            announce(detached.launch(start, store, progress.hear))
-            return
-        runner = Runner(start, store, progress.hear, own_process=True)
-        runner.stop_on_signals()
-        runner.start()
-        with contextlib.suppress(StoppedEarlyError):
-            announce(runner.ready.result())
-        runner.done.result()
+        status = launch.detach(orders, store, progress.hear)
+        progress.announce(status.model_dump_json(indent=2) if as_json else render.ready(status))

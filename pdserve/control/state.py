@@ -97,6 +97,7 @@ class Unit:
     pid: int | None = None
     healthy: bool = False
     killed: bool = False
+    hands_over: bool = False  # as it was told to, when it was told to end
     drained: bool = False
     silent_since: float | None = None
     compiling: bool = False  # that is why it is silent
@@ -177,7 +178,8 @@ class Observed:
     outbox: list[Transition] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.add(Unit(ROUTER, fetched=True))
+        if ROUTER not in self.units:
+            self.add(Unit(ROUTER, fetched=True))
 
     def add(self, unit: Unit) -> None:
         """With a path to each worker of its pool on the other side."""
@@ -246,6 +248,7 @@ class ChangeLog:
     pending: list[Request] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)  # told once the rollback is over
     failures: list[FailedTrial] = field(default_factory=list)
+    outcomes: dict[str, str] = field(default_factory=dict)  # of the latest requests: any error
     active: bool = False  # there may be something to do
     allocating: bool = False
     saved: bool = False

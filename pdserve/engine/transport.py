@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pdserve.engine.install import Backend
@@ -54,13 +54,15 @@ def log_env(backend: Backend) -> dict[str, str]:
     return {"MC_LOG_LEVEL": "INFO"}  # its default, but a quieter one may be inherited
 
 
+@dataclass
 class Clues:
     """What one life of one worker has said of its transport, in bounded memory."""
 
-    def __init__(self) -> None:
-        self.installed: dict[Transport, str] = {}  # by Mooncake, with its words
-        self.devices: set[str] = set()  # that Mooncake opened
-        self.lanes: dict[str, dict[Transport, set[str]]] = {}  # UCX's, by kind of memory
+    installed: dict[Transport, str] = field(default_factory=dict)  # by Mooncake, with its words
+    devices: set[str] = field(default_factory=set)  # that Mooncake opened
+    lanes: dict[str, dict[Transport, set[str]]] = field(default_factory=dict)  # UCX's, by memory
+
+    def __post_init__(self) -> None:
         self._tables: dict[str, str | None] = {}  # by writer: the memory, once it is known
 
     def hear(self, line: str) -> None:

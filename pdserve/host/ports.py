@@ -51,7 +51,7 @@ class PortBook:
         """Take a given port. Returns why that is not possible, if it is not."""
         if port in self._held:
             return "is already taken by this deployment"
-        if not self._hold(port):
+        if not self.hold(port):
             return "belongs to another pdserve deployment (see `pdserve status`)"
         if error := _bind_error(host, port):
             if error.errno == errno.EADDRINUSE:
@@ -77,13 +77,14 @@ class PortBook:
     def _take(self, ports: range) -> bool:
         if any(port in self._held or _bind_error("0.0.0.0", port) for port in ports):
             return False
-        if all(map(self._hold, ports)):
+        if all(map(self.hold, ports)):
             return True
         for port in ports:
             self.release(port)
         return False
 
-    def _hold(self, port: int) -> bool:
+    def hold(self, port: int) -> bool:
+        """Reserves it, whether or not it is bound."""
         marker = socket.socket(socket.AF_UNIX) if self._reserve else None
         self._held[port] = marker
         try:

@@ -11,14 +11,16 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pdserve.process import limits, tree
+from pdserve.process.init_link import InitLink
 from pdserve.process.spec import ProcessSpec
 
 KILL_PATIENCE = 120.0  # freeing a large, pinned KV cache can itself take many seconds
 
 _KEEPER = Path(__file__).parent.parent / "child" / "keeper.py"
+_KEPT = "child-"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Exit:
 
 class Child:
     """A process and all its descendants. Whoever makes one must `close` it."""
+
+    init: ClassVar[InitLink | None] = None  # this process's own, if it has one
 
     def __init__(self, channel: socket.socket, keeper: subprocess.Popen[bytes] | None) -> None:
         self.pid = 0
@@ -81,6 +85,24 @@ class Child:
             on_error.pop_all()
         return await cls(ours, None)._launch(spec, log, None, True)
 
+    @classmethod
+    async def adopt_all(cls, init: InitLink) -> dict[int, Self]:
+        """By pid, those that an earlier supervisor had init keep."""
+        found = {}
+        for name in (name for name in init.fds if name.startswith(_KEPT)):
+            child = cls(socket.socket(fileno=init.fds[name]), None)
+            child.pid = int(name.removeprefix(_KEPT))
+            reader, child._writer = await asyncio.open_connection(
+                sock=child._channel, limit=1 << 20
+            )
+            child._listener = asyncio.create_task(child._listen(reader, reap=True))
+            found[child.pid] = child
+        return found
+
+    def outlast_supervisor(self) -> None:
+        if self.init:
+            self.init.keep(f"{_KEPT}{self.pid}", self._channel.fileno())
+
     async def _launch(self, spec: ProcessSpec, log: Path, stdin: int | None, reap: bool) -> Self:
         try:
             reader, self._writer = await asyncio.open_connection(sock=self._channel, limit=1 << 20)
@@ -89,7 +111,7 @@ class Child:
                 env=spec.environment(),
                 log=str(log),
                 secrets=spec.secrets(),
-                supervisor=os.getpid(),
+                supervisor=root_pid(),
                 stdin=stdin,
                 reap=reap,
             )
@@ -120,6 +142,11 @@ class Child:
     def log_to(self, log: Path, secrets: list[str]) -> None:
         self._send(log=str(log), secrets=secrets)
 
+    def relay(self, ports: tuple[str, int, int] | None) -> None:
+        """From a host's port to another, for as long as it runs, in place of any earlier relay."""
+        script = (sys.executable, "-I", "-S", str(_KEEPER.with_name("relay.py")))
+        self._send(beside=ports and [*script, *map(str, ports)])
+
     @property
     def running(self) -> bool:
         return not self._exit.done()
@@ -142,7 +169,14 @@ class Child:
                     await asyncio.sleep(0.005)
         except TimeoutError:
             return False
+        if self.init:
+            self.init.say(drop=f"{_KEPT}{self.pid}")
         return True
+
+
+def root_pid() -> int:
+    """Of the process whose end is the deployment's."""
+    return Child.init.pid if Child.init else os.getpid()
 
 
 async def _receive(reader: asyncio.StreamReader) -> dict[str, Any]:

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import os
-import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from pdserve.status.schema import Status
 from pdserve.status.states import DeploymentState, State
@@ -12,13 +10,6 @@ from pdserve.status.states import DeploymentState, State
 _BEAT = 10.0
 _EXTENSION = "EXTEND_TIMEOUT_USEC=120000000"
 _LONGEST = 300  # systemd drops a message of over 4 KiB whole
-_DATAGRAMS = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
-
-
-def take_address() -> str | None:
-    """Takes it out of the environment, so that no child can speak for the service."""
-    address = os.environ.pop("NOTIFY_SOCKET", "")
-    return {"/": address, "@": f"\0{address[1:]}"}.get(address[:1])
 
 
 def summary(status: Status) -> str:
@@ -39,16 +30,16 @@ def summary(status: Status) -> str:
 
 
 class Notifier:
-    """With no address it does nothing. It never blocks, and never fails a deployment."""
+    """With no way to `send` it does nothing."""
 
-    def __init__(self, address: str | None) -> None:
-        self._address = address
+    def __init__(self, send: Callable[[str], object] | None) -> None:
+        self._deliver = send
         self._facts: dict[str, str] = {}
         self._told: dict[str, str] = {}
         self._busy = True
 
     def hear(self, status: Status, *, proved: bool) -> None:
-        if not self._address:
+        if not self._deliver:
             return
         ending = status.state is DeploymentState.STOPPING or status.pid is None
         self._facts["STATUS"] = summary(status)
@@ -68,7 +59,7 @@ class Notifier:
         """
 
         async def beat() -> None:
-            while self._address:
+            while self._deliver:
                 self._send(*[_EXTENSION] * self._busy)
                 await asyncio.sleep(_BEAT)
 
@@ -79,9 +70,7 @@ class Notifier:
             task.cancel()
 
     def _send(self, *more: str) -> None:
-        """What a full queue turns away goes with the next message."""
         lines = [f"{k}={v}" for k, v in self._facts.items() if self._told.get(k) != v] + [*more]
-        if lines and self._address:
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, _DATAGRAMS) as out:
-                out.sendto("\n".join(lines).encode(errors="replace"), self._address)
-                self._told = dict(self._facts)
+        if lines and self._deliver:
+            self._deliver("\n".join(lines))
+            self._told = dict(self._facts)

@@ -2,30 +2,29 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
 
 from pdserve.admin import server
 from pdserve.allocation.allocation import Allocation
-from pdserve.allocation.allocator import Allocator, allocate
+from pdserve.allocation.allocator import Allocator, allocate, reallocate
+from pdserve.control import snapshot
 from pdserve.control.messages import Stop, StopRequested
-from pdserve.control.state import ControlState
+from pdserve.control.state import ControlState, Transition
 from pdserve.errors import StartError
 from pdserve.host import http
 from pdserve.process import tree
+from pdserve.process.handle import Child
+from pdserve.process.init_link import InitLink
 from pdserve.service import notify, restoring
-from pdserve.status.schema import Event, Status
+from pdserve.service.orders import Orders
+from pdserve.status.schema import Event, Listener, Status
 from pdserve.status.states import DeploymentState
 from pdserve.store import Store
+from pdserve.supervisor.checkpoint import Checkpoint, Checkpoints
 from pdserve.supervisor.loop import Loop
-from pdserve.supervisor.publisher import Listener
-from pdserve.topology.model import Topology
 
 _EARLY = "the deployment was stopped before it was ready"
 
@@ -34,19 +33,10 @@ class StoppedEarlyError(StartError):
     """It was asked to stop before it was ready."""
 
 
-@dataclass(frozen=True)
-class Start:
-    """All that `up` was given."""
-
-    topology: Topology
-    reset: bool = False  # forget the stored assignments
-    host_file: Path | None = None
-
-
-def _public_socket(allocation: Allocation) -> AbstractContextManager[socket.socket | None]:
+def _public_socket(allocation: Allocation) -> socket.socket | None:
     """It outlasts any one gateway, so clients wait on it rather than being refused."""
     if not (gateway := allocation.gateway):
-        return contextlib.nullcontext()
+        return None
     return socket.create_server(
         (gateway.host, gateway.port),
         family=socket.AF_INET6 if ":" in gateway.host else socket.AF_INET,
@@ -56,15 +46,15 @@ def _public_socket(allocation: Allocation) -> AbstractContextManager[socket.sock
 
 
 class Runner:
-    """Every method may be called from any thread, and `stop` from a signal handler too."""
+    """Every method may be called from any thread."""
 
     def __init__(
         self,
-        start: Start,
+        orders: Orders,
         store: Store,
         listener: Listener = lambda _status, _events: None,
         *,
-        own_process: bool = False,
+        init: InitLink | None = None,
     ) -> None:
         self.ready: Future[Status] = Future()  # fails only after everything has been cleaned up
         self.done: Future[None] = Future()
@@ -72,12 +62,13 @@ class Runner:
             future.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         self.store = store
         self.last_status: Status | None = None
-        self._start = start
+        self._orders = orders
         self._listener = listener
-        self._own_process = own_process
+        self._init = init
         # In another's program, it is for that program to say when its service is ready.
-        self._notifier = notify.Notifier(notify.take_address() if own_process else None)
-        self._stop = Stop.NO
+        self._notifier = notify.Notifier((lambda text: init.say(notify=text)) if init else None)
+        self._stop = Stop(init.stop if init else 0)
+        self._has_served = False
         self._running: tuple[asyncio.AbstractEventLoop, Loop] | None = None
 
     def start(self) -> None:
@@ -90,34 +81,22 @@ class Runner:
             with contextlib.suppress(RuntimeError):  # it has just ended
                 self._running[0].call_soon_threadsafe(self._running[1].post, StopRequested(how))
 
-    def stop_on_signals(self) -> None:
-        """For programs of our own. A first Ctrl-C or SIGTERM drains, and a second Ctrl-C kills."""
-        signal.signal(signal.SIGINT, lambda *_: self.stop(Stop.NOW if self._stop else Stop.DRAIN))
-        signal.signal(signal.SIGTERM, lambda *_: self.stop())
-        # A dropped connection should not end a service that took ten minutes to start.
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    @property
+    def has_stopped(self) -> bool:
+        """In good order, with nothing of it left."""
+        return bool(self.last_status and self.last_status.pid is None)
 
     def _run(self) -> None:
         try:
-            with self.store.own():
-                # Leftovers may hold the ports that are about to be checked.
-                swept = asyncio.run(tree.end(self.store.leftovers()))
-                start, token = self._start, server.token()
-                restored = restoring.restore(start.topology, self.store, reset=start.reset)
-                topology, notes = restored.spec.topology, restored.notes
-                with (
-                    restoring.hinting(restored.spec),
-                    allocate(topology, start.host_file, self.store.folder) as made,
-                    _public_socket(made[1]) as public,
-                ):
-                    notes += made[1].warnings
-                    if swept:
-                        notes.append(f"ended {swept} processes that an earlier run had left")
-                    status = asyncio.run(self._supervise(restored, *made, public, token))
-                    if status.error:
-                        raise StartError(status.error)
+            with contextlib.ExitStack() as stack:
+                Child.init = self._init
+                checkpoints = Checkpoints(self._init) if self._init else None
+                if checkpoints and checkpoints.inherited:
+                    status = self._take_over(stack, checkpoints, checkpoints.inherited)
+                else:
+                    status = self._start_afresh(stack, checkpoints)
             if not self.ready.done():
-                raise StoppedEarlyError(_EARLY)
+                raise StartError(status.error) if status.error else StoppedEarlyError(_EARLY)
         except BaseException as error:
             failure = StartError(f"cannot start: {error}") if isinstance(error, OSError) else error
             if self.ready.done():
@@ -125,22 +104,76 @@ class Runner:
             self.ready.set_exception(failure)
         return self.done.set_result(None)
 
+    def _start_afresh(self, stack: contextlib.ExitStack, checkpoints: Checkpoints | None) -> Status:
+        if not self._init:
+            stack.enter_context(self.store.own())
+        # Leftovers may hold the ports that are about to be checked.
+        swept = asyncio.run(tree.end(self.store.leftovers()))
+        orders, token = self._orders, server.token()
+        restored = restoring.restore(orders.topology, self.store, reset=orders.reset)
+        stack.enter_context(restoring.hinting(restored.spec))
+        allocating = allocate(restored.spec.topology, orders.host_file, self.store.folder)
+        allocator, allocation = stack.enter_context(allocating)
+        if public := _public_socket(allocation):
+            stack.enter_context(public)
+            if self._init:
+                self._init.keep("public", public.fileno())
+        state = ControlState.initial(restored.spec, allocation.host.supply, restored.unfinished)
+        notes = [*restored.notes, *allocation.warnings]
+        notes += [f"ended {swept} processes that an earlier run had left"] * bool(swept)
+        state.observed.outbox += [Transition("deployment", "warning", note) for note in notes]
+        status = asyncio.run(
+            self._supervise(state, allocator, allocation, public, token, checkpoints)
+        )
+        if status.error:
+            raise StartError(status.error)
+        return status
+
+    def _take_over(
+        self, stack: contextlib.ExitStack, checkpoints: Checkpoints, last: Checkpoint
+    ) -> Status:
+        init = checkpoints.init
+        with contextlib.suppress(OSError):
+            self.store.make_folders()
+        allocator, allocation = stack.enter_context(
+            reallocate(Allocation.from_bytes(last.allocation))
+        )
+        state = snapshot.resume(last.state, init.cause)
+        for unit in state.observed.workers:
+            unit.template = allocation.workers[unit.id].template
+        self._has_served = state.observed.served
+        public = None
+        if allocation.gateway:  # a deployment that is stopping has let go of it
+            public = stack.enter_context(socket.socket(fileno=init.fds.get("public")))
+        token = last.admin_token
+        return asyncio.run(
+            self._supervise(state, allocator, allocation, public, token, checkpoints)
+        )
+
     async def _supervise(
         self,
-        restored: restoring.Restored,
+        state: ControlState,
         allocator: Allocator,
         allocation: Allocation,
         public: socket.socket | None,
         token: str,
+        checkpoints: Checkpoints | None,
     ) -> Status:
         async with http.local_session() as session, self._notifier.beating():
-            state = ControlState.initial(restored.spec, allocation.host.supply, restored.unfinished)
-            loop = Loop(state, allocator, allocation, self.store, session, self._hear, public)
-            for warning in restored.notes:
-                loop.warn(warning)
+            loop = Loop(
+                state,
+                allocator,
+                allocation,
+                self.store,
+                session,
+                self._hear,
+                public,
+                token,
+                checkpoints,
+            )
             self._running = (asyncio.get_running_loop(), loop)
             loop.post(StopRequested(self._stop))
-            async with server.listen(loop, token, own_process=self._own_process):
+            async with server.listen(loop, own_process=bool(self._init)):
                 await loop.run()
             return loop.status()
 
@@ -149,6 +182,7 @@ class Runner:
         self._listener(status, events)
         # By the event: a fault may have followed it before this status was taken.
         proved = any((e.subject, e.state) == ("deployment", DeploymentState.READY) for e in events)
+        proved |= self._has_served
         self._notifier.hear(status, proved=proved)
         if proved and not self.ready.done():
             self.ready.set_result(status)

@@ -1,5 +1,6 @@
 """What a deployment reports. Field names are a contract with scripts and with stored files."""
 
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Literal, Self
 
@@ -64,7 +65,8 @@ class Status(_Report):
     format: Literal[1] = 1
     name: str
     state: DeploymentState
-    pid: int | None
+    pid: int | None  # to end it ends everything
+    supervisor_pid: int | None = None
     router_url: str
     admin_url: str | None = None
     admin_token_file: str | None = None
@@ -124,3 +126,6 @@ class Event(_Report):
     @classmethod
     def now(cls, subject: str, state: str, cause: str) -> Self:
         return cls(time=datetime.now(UTC), subject=subject, state=state, cause=cause)
+
+
+Listener = Callable[[Status, Sequence[Event]], None]  # it must not block

@@ -14,15 +14,21 @@ from pdserve.status.schema import Assignment, Assignments, Change
 from pdserve.status.states import DeploymentState, State
 from pdserve.store import find_process
 from pdserve.supervisor.loop import Loop
+from pdserve.supervisor.waiters import Answer
 from pdserve.topology import templates
 from pdserve.topology.difference import differences
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import ROUTER, SUPERVISOR
 from pdserve.topology.model import Role
 
 
 async def restart(loop: Loop, ids: Sequence[str]) -> None:
     """One at a time, each serving again before the next goes. No ids means every worker."""
     observed = loop.observed
+    if SUPERVISOR in ids:
+        if len(ids) > 1:
+            raise UsageError("the supervisor is restarted by itself\n  Name the rest afterwards.")
+        loop.hand_over()
+        return
     ids = [find_process(id_, list(observed.units)) for id_ in ids]
     if not observed.served:
         raise PdserveError("the deployment is still starting\n  Wait until it is ready.")
@@ -68,9 +74,19 @@ async def change(
     *,
     wait: bool,
     dry_run: bool,
+    key: str | None = None,
 ) -> Change:
-    """Nothing is awaited between admitting a request and entering it, so none sees a stale goal."""
+    """Nothing is awaited between admitting a request and entering it, so none sees a stale goal.
+
+    A request that is sent again with the same `key` is not carried out again.
+    """
     await loop.survey_gpus()
+    id_ = f"request {key or secrets.token_hex(8)}"
+    if known := loop.rejoin(id_):
+        await _conclude(loop, known, wait)
+        return Change(
+            assignments=assignments(loop).assignments, differences=[], steps=[], warnings=[]
+        )
     state, before = loop.state, loop.state.desired.topology
     goal = changes.admit(state, edit).topology
     catalogue.known_codes(goal.waive)
@@ -97,17 +113,20 @@ async def change(
         )
         about = None if models is None else tuple(models)
         cause = f"{verb} ({summary or 'no difference'})"
-        answer = loop.submit(Request(secrets.token_hex(8), edit, cause, about))
-        failure = await answer if wait or answer.done() else None
-        await loop.assignment_writer.flush()
-        if failure:
-            raise await _explained(loop, failure) if isinstance(failure, Rejection) else failure
+        await _conclude(loop, loop.submit(Request(id_, edit, cause, about)), wait)
     return Change(
         assignments=assignments(loop).assignments,
         differences=lines,
         steps=_words(steps),
         warnings=warnings,
     )
+
+
+async def _conclude(loop: Loop, answer: asyncio.Future[Answer], wait: bool) -> None:
+    failure = await asyncio.shield(answer) if wait or answer.done() else None
+    await loop.assignment_writer.flush()
+    if failure:
+        raise await _explained(loop, failure) if isinstance(failure, Rejection) else failure
 
 
 async def _explained(loop: Loop, rejection: Rejection) -> ChangeError:

@@ -1,8 +1,10 @@
 """The one owner of state: takes events and commands from a queue, and carries out decisions."""
 
 import asyncio
+import os
 import socket
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
@@ -17,14 +19,17 @@ from pdserve.control.reconcile import reconcile
 from pdserve.control.reducer import reduce
 from pdserve.control.requests import Request
 from pdserve.control.state import ControlState, Transition
+from pdserve.errors import UsageError
 from pdserve.findings import Finding
+from pdserve.process.init_link import InitLink
 from pdserve.process.tasks import Background
 from pdserve.process.tree import Identity
-from pdserve.status.schema import Status
+from pdserve.status.schema import Listener, Status
 from pdserve.status.states import DeploymentState, State
 from pdserve.store import Store
 from pdserve.supervisor import report
 from pdserve.supervisor.assignment_writer import AssignmentWriter
+from pdserve.supervisor.checkpoint import Checkpoints
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.diagnoser import Diagnoser
 from pdserve.supervisor.gateway.document import document
@@ -35,11 +40,12 @@ from pdserve.supervisor.health.probes import Prober
 from pdserve.supervisor.health.transports import Transports
 from pdserve.supervisor.load_sampler import sample_loads
 from pdserve.supervisor.preparation.preparer import Preparer
+from pdserve.supervisor.processes.adoption import adopt
 from pdserve.supervisor.processes.launcher import Launcher
 from pdserve.supervisor.processes.monitor import Services
 from pdserve.supervisor.processes.router_sync import RouterSync
 from pdserve.supervisor.processes.table import ProcessTable
-from pdserve.supervisor.publisher import Listener, Publisher
+from pdserve.supervisor.publisher import Publisher
 from pdserve.supervisor.waiters import Answer, Waiters
 from pdserve.topology.model import SingleNodeTopology
 
@@ -56,9 +62,13 @@ class Loop:
         session: aiohttp.ClientSession,
         listener: Listener,
         public: socket.socket | None,
+        admin_token: str,
+        checkpoints: Checkpoints | None,
     ) -> None:
         self.state, self.observed, self.store = state, state.observed, store
         self.admin_url: str | None = None
+        self.admin_token, self._checkpoints = admin_token, checkpoints
+        self._inherited = checkpoints.inherited if checkpoints else None
         self._allocator, self._current, self._session = allocator, Current(allocation), session
         self._queue: asyncio.Queue[m.Event | BaseException | None] = asyncio.Queue()
         self.post: Callable[[m.Event], None] = self._queue.put_nowait
@@ -92,11 +102,12 @@ class Loop:
             post,
             self.warn,
             self.publisher.changed,
+            self._checkpoint,
             self._table.let_finish,
         )
         prober = Prober(current, session, self._services.liveness, self._transports, self.warn)
         self._probes = ProbeScheduler(self.observed, prober, self._tasks, post)
-        for id_ in allocation.workers:
+        for id_ in () if self._inherited else allocation.workers:
             self._announce(id_)
 
     @property
@@ -113,6 +124,10 @@ class Loop:
             self._queue.put_nowait(error)
         self._queue.put_nowait(None)
         return answer
+
+    def rejoin(self, id_: str) -> asyncio.Future[Answer] | None:
+        """For a request that has been sent before, perhaps to another supervisor."""
+        return self._waiters.rejoin(id_, self.state.changes)
 
     async def survey_gpus(self) -> None:
         """Takes in who else uses each card."""
@@ -145,12 +160,12 @@ class Loop:
 
     async def run(self) -> None:
         """Returns once it has stopped, and nothing of it runs."""
-        self.publisher.record(Transition("deployment", DeploymentState.STARTING, ""))
         publishing = asyncio.create_task(self.publisher.run())
         self._tasks.run(self._probes.run_rounds(self._current))
         self._tasks.run(sample_loads(self.state, self._current, self._session, self.post))
         self._tasks.run(self._count_gpus())
         try:
+            await self._begin()
             while True:
                 self._decide()
                 if self.observed.finished:
@@ -159,6 +174,11 @@ class Loop:
             if self.observed.aborted and not self.observed.fetch_error:
                 seen = [self.observed.aborted.error]
                 self._findings = await self._diagnoser.failed_start(seen)
+        except Exception:
+            if self._checkpoints:  # to unwind would end the processes that the next can adopt
+                traceback.print_exc()
+                os._exit(1)
+            raise
         finally:
             self._waiters.abandon(self.state.changes)
             await self._tasks.close()
@@ -167,6 +187,53 @@ class Loop:
             self.observed.finished = self._over = True
             self.publisher.changed()
             await publishing
+
+    async def _begin(self) -> None:
+        if self._checkpoints:
+            init = self._checkpoints.init
+            self._tasks.run(init.attend(lambda how: self.post(m.StopRequested(m.Stop(how)))))
+        if not (self._checkpoints and self._inherited):
+            self.publisher.record(Transition("deployment", DeploymentState.STARTING, ""))
+            return
+        self._preparer.findings = self._inherited.findings
+        await adopt(init, self._inherited.children, self.observed, self._table, self._services)
+        self._newcomers = [
+            unit.id
+            for unit in self.observed.workers
+            if not unit.fetched and unit.state is State.PENDING
+        ]
+        for serving in {False, self.observed.state is DeploymentState.READY}:
+            self._launcher.preload(serving=serving)
+        if self.gateway and self.observed.state is DeploymentState.STOPPING:
+            self._close_public(self.gateway)
+
+    def _checkpoint(self) -> None:
+        if self._checkpoints:
+            records, findings = self._table.records, self._preparer.findings
+            self._checkpoints.write(
+                self.state, self.allocation, records, self.admin_token, findings
+            )
+
+    def hand_over(self) -> None:
+        """Has init start another supervisor, of whichever release is installed by now."""
+        if not self._checkpoints:
+            raise UsageError(
+                "this deployment is part of another program, so it has no supervisor to restart\n"
+                "  `pdserve up` starts one that can be upgraded while it serves."
+            )
+
+        async def leave(init: InitLink) -> NoReturn:
+            await asyncio.sleep(0.1)  # for the reply
+            init.say(again=True)
+            os._exit(0)
+
+        self._tasks.run(leave(self._checkpoints.init))
+
+    def _close_public(self, gateway: GatewayLink) -> None:
+        """New clients would otherwise wait on it in vain."""
+        gateway.public.close()
+        if self._checkpoints:
+            self._checkpoints.init.say(drop="public")
 
     async def _take_in(self) -> None:
         settled = (proof.settled for proof in self.observed.proofs.values())
@@ -194,6 +261,7 @@ class Loop:
                 reduce(self.state, action, now)
                 self._follow_goal()
                 self._carry_out(action)
+        self._checkpoint()
         self._tell_gateway()
         if self._newcomers:
             self._launcher.preload(serving=False)
@@ -236,7 +304,7 @@ class Loop:
             case m.Declare(DeploymentState.READY):
                 self._launcher.preload(serving=True)
             case m.Declare(DeploymentState.STOPPING) if self.gateway:
-                self.gateway.public.close()  # or new clients would wait on it in vain
+                self._close_public(self.gateway)
             case m.Allocate():
                 self._allocate(action)
             case m.Forget(id_):

@@ -8,10 +8,8 @@ from collections.abc import Callable, Sequence
 
 from pdserve.control.state import Transition
 from pdserve.process.tree import Identity
-from pdserve.status.schema import Event, Status
+from pdserve.status.schema import Event, Listener, Status
 from pdserve.store import Store
-
-Listener = Callable[[Status, Sequence[Event]], None]  # it must not block
 
 _GAP = 0.05
 _BEHIND = 10_000

@@ -13,6 +13,7 @@ from pdserve.control.state import Observed, Unit
 from pdserve.engine import bandwidth
 from pdserve.engine.transport import Verdict
 from pdserve.findings import Finding
+from pdserve.process.handle import root_pid
 from pdserve.status.schema import (
     Download,
     ModelStatus,
@@ -80,7 +81,8 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
     return Status(
         name=store.name,
         state=observed.state,
-        pid=None if extras.over else os.getpid(),
+        pid=None if extras.over else root_pid(),
+        supervisor_pid=None if extras.over else os.getpid(),
         router_url=allocation.public_url,
         metrics_url=allocation.metrics_url,
         admin_url=None if extras.over else extras.admin_url,

@@ -4,7 +4,7 @@ import asyncio
 
 from pdserve.control.requests import Rejection, Request
 from pdserve.control.state import ChangeLog
-from pdserve.errors import PdserveError
+from pdserve.errors import ChangeError, PdserveError
 
 Answer = Rejection | PdserveError | None  # None: it is done
 
@@ -16,6 +16,16 @@ class Waiters:
     def add(self, request: Request) -> asyncio.Future[Answer]:
         self._waiting[request.id] = asyncio.get_running_loop().create_future()
         return self._waiting[request.id]
+
+    def rejoin(self, id_: str, log: ChangeLog) -> asyncio.Future[Answer] | None:
+        for request in (*log.pending, *(each.request for each in log.rejected)):
+            if request.id == id_:
+                return self._waiting.get(id_) or self.add(request)
+        if id_ not in log.outcomes:
+            return None
+        known: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        known.set_result(ChangeError(error) if (error := log.outcomes[id_]) else None)
+        return known
 
     def answer(self, request: Request, result: Answer) -> None:
         if (waiter := self._waiting.pop(request.id, None)) and not waiter.done():

@@ -2,4 +2,5 @@
 
 ROUTER = "router"
 GATEWAY = "gateway"
+SUPERVISOR = "supervisor"
 FRONTS = (ROUTER, GATEWAY)  # they stand before the workers

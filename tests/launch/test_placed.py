@@ -48,9 +48,9 @@ def test_a_dry_run_on_another_host_avoids_its_busy_card_and_says_why(cli):
 
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda path: path.stem)
-def test_an_allocation_is_frozen_and_comes_back_whole_from_json(file):
+def test_an_allocation_is_frozen_and_comes_back_whole_from_bytes(file):
     made = dry_run(pdserve.load_topology(file), HOSTS / "nvswitch.json")
-    back = Allocation.from_json(made.to_json())
+    back = Allocation.from_bytes(made.to_bytes())
     assert back == made
     assert back.describe() == made.describe()
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -79,6 +79,16 @@ class Supervision(RuleBasedStateMachine):
             *([unit.id] if whole else paths[other % len(paths)]), cured_by=unit.id
         )
 
+    @rule()
+    def the_supervisor_is_lost(self):
+        """To a deployment at rest, the next one does nothing at all."""
+        world = self.world
+        world.decide()
+        at_rest = world.observed.state == "ready" and not (world.pending or world.reading_at)
+        before = len(world.actions)
+        world.lose_supervisor()
+        assert not at_rest or all(isinstance(each, m.Save) for each in world.actions[before:])
+
     @rule(number=index)
     def an_operator_restarts(self, number):
         if self.world.observed.served:

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import os
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
@@ -17,6 +16,7 @@ from pdserve.control.messages import Stop, StopRequested
 from pdserve.engine.logs import plain
 from pdserve.errors import UsageError
 from pdserve.host.files import last_lines
+from pdserve.process.handle import root_pid
 from pdserve.status.schema import Assignments, Change, Event, Status
 from pdserve.store import find_process
 from pdserve.supervisor import commands
@@ -27,6 +27,10 @@ from pdserve.topology.model import Topology
 
 Wait = Annotated[bool, Query(description="Answer only once it is done, or has been rolled back.")]
 DryRun = Annotated[bool, Query(description="Say what would happen, and change nothing.")]
+Repeat = Annotated[
+    str | None,
+    Header(alias="Idempotency-Key", max_length=128, description="To send a change again safely."),
+]
 Limit = Annotated[int, Query(ge=0, le=10_000, description="How many of the last.")]
 
 _KEEP_ALIVE = 15.0
@@ -42,7 +46,7 @@ class Lines(BaseModel):
 
 
 class Stopping(BaseModel):
-    exits: list[int]  # the supervisor's pid, if its process ends with the deployment
+    exits: list[int]  # the `pid` of its status, if that process ends with the deployment
 
 
 def router(loop: Loop, *, own_process: bool) -> APIRouter:
@@ -61,24 +65,38 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
 
     @api.post("/assign-models")
     async def assign_models(
-        body: requests.AssignModels, wait: Wait = False, dry_run: DryRun = False
+        body: requests.AssignModels, wait: Wait = False, dry_run: DryRun = False, key: Repeat = None
     ) -> Change:
         """Load, reshape or unload models, all or none. 409 if they do not fit."""
         names = [item.model_name for item in body.assignments]
         edit = functools.partial(body.edit, absent=await asyncio.to_thread(body.absent_folders))
-        return await commands.change(loop, edit, "assign", names, wait=wait, dry_run=dry_run)
+        return await commands.change(
+            loop, edit, "assign", names, wait=wait, dry_run=dry_run, key=key
+        )
 
     @api.post("/scale")
-    async def scale(body: requests.Scale, wait: Wait = False, dry_run: DryRun = False) -> Change:
+    async def scale(
+        body: requests.Scale, wait: Wait = False, dry_run: DryRun = False, key: Repeat = None
+    ) -> Change:
         """Change how many workers a model has of each role."""
         name = body.model_name or commands.only_model(loop)
         return await commands.change(
-            loop, lambda w: w.scale(name, body.counts), "scale", [name], wait=wait, dry_run=dry_run
+            loop,
+            lambda w: w.scale(name, body.counts),
+            "scale",
+            [name],
+            wait=wait,
+            dry_run=dry_run,
+            key=key,
         )
 
     @api.post("/apply")
     async def apply(
-        body: requests.Apply, request: Request, wait: Wait = False, dry_run: DryRun = False
+        body: requests.Apply,
+        request: Request,
+        wait: Wait = False,
+        dry_run: DryRun = False,
+        key: Repeat = None,
     ) -> Change:
         """Become this topology, which takes the place of the file and of all assignments."""
         budget = {"gpu_budget": loop.allocation.topology.total_gpu_budget}
@@ -86,7 +104,13 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         if not by_socket(request.scope):
             _refuse_new_trust(loop.state.desired.spec.file, topology)
         return await commands.change(
-            loop, lambda _: DeploymentSpec(topology), "apply", None, wait=wait, dry_run=dry_run
+            loop,
+            lambda _: DeploymentSpec(topology),
+            "apply",
+            None,
+            wait=wait,
+            dry_run=dry_run,
+            key=key,
         )
 
     @api.post("/restart")
@@ -99,7 +123,7 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
     async def stop(body: requests.StopRequest) -> Stopping:
         """Begin to stop the deployment."""
         loop.post(StopRequested(Stop.NOW if body.force else Stop.DRAIN))
-        return Stopping(exits=[os.getpid()] if own_process else [])
+        return Stopping(exits=[root_pid()] if own_process else [])
 
     @api.get("/events")
     async def events(limit: Limit = 200) -> Events:

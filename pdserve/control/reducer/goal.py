@@ -64,7 +64,7 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             desired.aim_at(spec)
         case m.Reject(rejection):
             log.rejected.remove(rejection)
-            _answered(state, [rejection.request], now)
+            _answered(state, [rejection.request], rejection.error, now)
         case m.Settle(spec, requests, final):
             log.settled, log.saved = spec, log.saved and not requests
             log.pending = [each for each in log.pending if each not in requests]
@@ -72,7 +72,7 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
                 log.active, log.settled_router = False, desired.router
             if requests and not log.pending:
                 _say(state, "note", "every change is done")
-            _answered(state, requests, now)
+            _answered(state, requests, "", now)
 
 
 def _pardon(state: ControlState, event: m.PoisonFound) -> None:
@@ -126,7 +126,9 @@ def _sampled(state: ControlState, event: m.LoadSampled) -> None:
         history.samples = balance.last_window([*history.samples, event.sample], event.window)
 
 
-def _answered(state: ControlState, requests: Collection[Request], now: float) -> None:
+def _answered(state: ControlState, requests: Collection[Request], error: str, now: float) -> None:
+    outcomes = state.changes.outcomes | {request.id: error for request in requests}
+    state.changes.outcomes = dict(list(outcomes.items())[-changes.MAX_PENDING :])
     for model, history in state.loads.items():
         if any(request.id == rebalancing.request_id(model) for request in requests):
             history.moved_at = now

@@ -103,7 +103,8 @@ def record(observed: Observed, action: m.ProcessAction, now: float) -> None:
             _move(observed, unit, state, cause, now)
             unit.until = until
             unit.failures = unit.failures if failures is None else failures
-        case m.Terminate(id_, until, cause):
+        case m.Terminate(id_, until, cause, hand_over):
+            observed.units[id_].hands_over = hand_over
             _move(observed, observed.units[id_], State.STOPPING, cause, now)
             observed.units[id_].until = until
         case m.Kill(id_, cause):

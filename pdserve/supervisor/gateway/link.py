@@ -109,16 +109,17 @@ class GatewayLink:
                 self._post(m.Drained(id_, unit.life))
 
 
-async def watch(client: ControlClient, gateway: Child, current: Current) -> NoReturn:
-    """Raises `TroubleError` once it hangs."""
+async def watch(client: ControlClient | None, gateway: Child, current: Current) -> NoReturn:
+    """Raises `TroubleError` once it hangs. With no `client`, it has yet to answer at all."""
     silence = Silence(gateway.pid, current)
     while True:
         await silence.pause()
         with contextlib.suppress(TimeoutError, ConnectionError):
-            async with asyncio.timeout(silence.timeout):
-                await client.ask(wire.Query(about="ping"))
-            silence.broken()
-            continue
+            if client:
+                async with asyncio.timeout(silence.timeout):
+                    await client.ask(wire.Query(about="ping"))
+                silence.broken()
+                continue
         silence.goes_on(frozen=any(map(tree.is_stopped, gateway.known)))
         if silence.seconds > current.topology.timeouts.stall:
             raise TroubleError("hung: it computes, but does not answer")

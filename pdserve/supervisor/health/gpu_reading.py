@@ -1,7 +1,6 @@
 """Reads how much of each card is in use, for `reclaim`."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ from pdserve.allocation.host_facts import HostFacts, survey
 from pdserve.control.messages import Measured
 from pdserve.errors import UsageError
 from pdserve.process import tree
+from pdserve.process.handle import root_pid
 
 _PATIENCE = 15.0
 
@@ -27,7 +27,7 @@ async def measure(host: HostFacts, delay: float, post: Callable[[Measured], None
 
 def _read(host: HostFacts) -> dict[int, int]:
     """In a container the driver gives the host's pids. Those have no name, and may be ours."""
-    ours = {process.pid for process in tree.members(os.getpid())}
+    ours = {process.pid for process in tree.members(root_pid())}
     ids = {gpu.uuid: gpu.id for gpu in host.inventory.gpus if gpu.uuid}
     return {
         ids[gpu.uuid]: gpu.used_bytes

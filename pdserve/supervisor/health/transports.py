@@ -33,10 +33,19 @@ class Transports:
         self.logs: dict[str, TransportLog] = {}
         self._current, self._store = current, store
 
-    def begin(self, id_: str, earlier: TransportLog | None = None) -> None:
-        """A process that changes sides has already said what it had to."""
-        reader = LogReader(self._store.log(id_))
-        self.logs[id_] = TransportLog(reader, earlier.clues) if earlier else TransportLog(reader)
+    def begin(self, id_: str, clues: Clues, *, adopted: bool = False) -> None:
+        """`clues` gain what the process says from now on, or if it is adopted, has said of late."""
+        self.logs[id_] = TransportLog(LogReader(self._store.log(id_), 2000 * adopted), clues)
+
+    def recall(self, path: Path) -> None:
+        """For a pair that an earlier supervisor has proved."""
+        launch, (prefill, decode) = (
+            self._current.allocation.workers[path[0]].launch,
+            map(self.logs.get, path),
+        )
+        if prefill and decode and launch.model.engine != "simulated":
+            verdict = judge(launch.backend, launch.model.device, prefill.clues, decode.clues, None)
+            prefill.verdicts[path[1]] = (decode, verdict)
 
     def verdict(self, path: Path) -> Verdict | None:
         prefill, decode = map(self.logs.get, path)

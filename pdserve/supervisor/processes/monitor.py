@@ -11,22 +11,24 @@ import aiohttp
 
 from pdserve.allocation.allocation import Allocation
 from pdserve.control import messages as m
+from pdserve.control.state import Unit
 from pdserve.diagnosis import scan
 from pdserve.engine import footprint, logs
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http, ports
 from pdserve.host.files import LogReader
-from pdserve.host.relay import relay
 from pdserve.process import tree
 from pdserve.process.handle import Child, Exit
 from pdserve.process.tasks import TroubleError, first_of
 from pdserve.router.client import RouterClient
+from pdserve.status.states import State
 from pdserve.store import Store
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.gateway import link
 from pdserve.supervisor.health.liveness import Liveness
-from pdserve.supervisor.health.transports import TransportLog, Transports
+from pdserve.supervisor.health.transports import Transports
 from pdserve.supervisor.processes.launcher import Launcher
+from pdserve.supervisor.processes.records import Handover, ProcessFacts
 from pdserve.supervisor.processes.role_switch import switch_role, until_idle
 from pdserve.supervisor.processes.router_sync import RouterSync
 from pdserve.supervisor.processes.startup import insist_on_progress
@@ -52,17 +54,9 @@ class Services:
     post: Callable[[m.Event], None]
     warn: Callable[[str], None]
     changed: Callable[[], None]
+    checkpoint: Callable[[], None]
     let_finish: Callable[[Child, float], None]
     liveness: dict[str, Liveness] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Handover:
-    """A running process that one worker leaves to another."""
-
-    child: Child
-    litter: list[Path]
-    transport_log: TransportLog | None
 
 
 class ProcessMonitor:
@@ -76,10 +70,10 @@ class ProcessMonitor:
         self._current = services.current
         self._id = id_
         self._of = (id_, number)
-        self._taken_over = taken_over
+        self.switching = bool(taken_over and taken_over.switch)
+        self.facts = taken_over.facts if taken_over else ProcessFacts()
+        self._adopted = bool(taken_over and not taken_over.switch)
         self._up = self._hand_over = False
-        self._litter = taken_over.litter if taken_over else []
-        self._resources = contextlib.AsyncExitStack()
         self._ending = asyncio.Event()
         self._killing = asyncio.Event()
 
@@ -90,6 +84,18 @@ class ProcessMonitor:
     @property
     def phase(self) -> str:
         return logs.COMPILING if self._compiling else self._phase
+
+    def resume(self, unit: Unit) -> None:
+        """Carries on where another supervisor's monitor of this life left off."""
+        if self.child and self._adopted:
+            self._up = unit.healthy
+            self._services.transports.begin(self._id, self.facts.clues, adopted=True)
+            if unit.pid != self.child.pid:
+                self._services.post(m.Spawned(*self._of, self.child.pid))
+        if unit.killed:
+            self.kill()
+        elif unit.state is State.STOPPING:
+            self.terminate(hand_over=unit.hands_over)
 
     def terminate(self, *, hand_over: bool) -> None:
         self._hand_over = hand_over
@@ -102,9 +108,9 @@ class ProcessMonitor:
     async def run(self) -> None:
         services, output, crashed = self._services, "", False
         try:
-            services.store.start_log(self._id)
-            async with self._resources:
-                await self._run()
+            if not self._adopted:
+                services.store.start_log(self._id)
+            await self._run()
         except (TroubleError, OSError) as error:
             cause = str(error) if isinstance(error, TroubleError) else f"could not start: {error}"
             services.post(m.Faulted(*self._of, cause, getattr(error, "external", False)))
@@ -122,20 +128,20 @@ class ProcessMonitor:
         if not await child.close():
             pids = sorted(process.pid for process in child.known if tree.is_alive(process))
             self._services.warn(f"{self._id} outlasts SIGKILL and may hold its GPUs: pids {pids}")
-        for path in self._litter:
+        for path in self.facts.litter:
             with contextlib.suppress(OSError):
-                footprint.clear(path)
+                footprint.clear(Path(path))
 
     async def _run(self) -> None:
         services = self._services
         log = LogReader(services.store.log(self._id))
-        if self.child:
+        if self.child and self.switching:
             await first_of(self._change_sides(self.child), self._until_ending())
         if not self.child:
             await first_of(services.launcher.prepare(self._id, self._enter), self._until_ending())
-        if self._ending.is_set():
+        if self._ending.is_set() and not self._adopted:
             return
-        child = self.child = self.child or await self._spawn()
+        child = self.child or await self._spawn()
         watch = {ROUTER: self._watch_router, GATEWAY: self._watch_gateway}.get(
             self._id, self._watch_worker
         )
@@ -143,8 +149,7 @@ class ProcessMonitor:
         if not self._ending.is_set():
             raise TroubleError(str(end))
         if self._hand_over and self._id not in FRONTS and await self._drain(child):
-            transport_log = services.transports.logs.get(self._id)
-            self.child, self.handover = None, Handover(child, self._litter, transport_log)
+            self.child, self.handover = None, Handover(child, self.facts)
             return
         child.terminate()
         await first_of(child.exited(), self._killing.wait(), self._make_way(child))
@@ -165,14 +170,17 @@ class ProcessMonitor:
             self._id not in FRONTS and self._allocation.workers[self._id].is_successor
         ):
             services.renew(self._id)
-        services.transports.begin(self._id)
+        self.facts = ProcessFacts()
+        services.transports.begin(self._id, self.facts.clues)
         public = None
         if self._id == GATEWAY and services.gateway and self._allocation.gateway:
-            self._allocation.gateway.control.unlink(
-                missing_ok=True
-            )  # the last one may still listen
+            self._allocation.gateway.control.unlink(missing_ok=True)  # the last may still listen
             public = services.gateway.public
-        child = await services.launcher.spawn(self._allocation.process(self._id), public)
+        child = self.child = await services.launcher.spawn(
+            self._allocation.process(self._id), public
+        )
+        child.outlast_supervisor()
+        services.checkpoint()
         services.post(m.Spawned(*self._of, child.pid))
         self._enter("" if self._id in FRONTS else "launching")
         return child
@@ -197,9 +205,8 @@ class ProcessMonitor:
     async def _change_sides(self, child: Child) -> None:
         """Leaves no child if that fails, so that one is started instead."""
         services, store = self._services, self._services.store
-        assert self._taken_over
         child.log_to(store.log(self._id), self._allocation.process(self._id).secrets())
-        services.transports.begin(self._id, self._taken_over.transport_log)
+        services.transports.begin(self._id, self.facts.clues)
         services.post(m.Spawned(*self._of, child.pid))
         self._enter("changing sides")
         log, timeouts = LogReader(store.log(self._id)), self._allocation.topology.timeouts
@@ -211,13 +218,16 @@ class ProcessMonitor:
         except TroubleError as error:
             services.warn(f"{self._id} is started afresh, as the switch in place failed: {error}")
             await self._clear_away(child)
-            self.child = None
+            self.child, self.switching = None, False
             return
         worker = self._allocation.workers[self._id]
-        if worker.relay_port and (own := worker.launch.ports.bootstrap):
-            await self._resources.enter_async_context(
-                relay(worker.spec.host, worker.relay_port, own)
-            )
+        host, lent, own = worker.spec.host, worker.relay_port, worker.launch.ports.bootstrap
+        child.relay((host, lent, own) if lent and own else None)
+        with contextlib.suppress(TimeoutError):  # its proof will tell
+            async with asyncio.timeout(timeouts.proof):
+                while lent and ports.is_free(host, lent):
+                    await asyncio.sleep(0.02)
+        self.switching = False
 
     async def _until_ending(self) -> None:
         await self._ending.wait()
@@ -257,15 +267,24 @@ class ProcessMonitor:
             await client.check_health()
             return await client.kv_layout(), await client.kv_tokens(), await client.identity()
 
-        layout, kv_tokens, (_, weights) = await self._come_up(child, log, ask)
+        news = None
+        if not self._up:
+            layout, kv_tokens, (_, self.facts.weights) = await self._come_up(child, log, ask)
+            news = m.Healthy(*self._of, layout, kv_tokens)
         titles = tree.titles(child.pid)
-        vital = {process: title for process, title in titles.items() if footprint.is_vital(title)}
-        watched = [*child.known, *vital]
+        if news:
+            self.facts.vital = {
+                p: title for p, title in titles.items() if footprint.is_vital(title)
+            }
+            self.facts.litter = list(
+                map(str, filter(footprint.is_litter, tree.shared_memory(titles)))
+            )
+        vital, weights = self.facts.vital, self.facts.weights
+        watched = [*tree.identities([child.pid]), *vital]
         child.known |= titles.keys()
-        self._litter = list(filter(footprint.is_litter, tree.shared_memory(titles)))
-        check = Liveness(client, child.pid, self._current)
-        services.liveness[self._id] = check
-        services.post(m.Healthy(*self._of, layout, kv_tokens))
+        check = services.liveness[self._id] = Liveness(client, child.pid, self._current)
+        if news:
+            services.post(news)
 
         async def inner_exit() -> NoReturn:
             # SGLang itself lingers for over a minute after this, waiting for a core dump.
@@ -295,8 +314,9 @@ class ProcessMonitor:
         client = RouterClient(
             services.session, self._allocation.url(ROUTER), self._allocation.router.key
         )
-        await self._come_up(child, log, client.entries)
-        services.post(m.Healthy(*self._of))
+        if not self._up:
+            await self._come_up(child, log, client.entries)
+            services.post(m.Healthy(*self._of))
         await services.router_sync.maintain(
             child, client, lambda workers: services.post(m.Listed(*self._of, workers))
         )
@@ -305,11 +325,16 @@ class ProcessMonitor:
         services, gateway = self._services, self._allocation.gateway
         assert services.gateway
         assert gateway
+        if self._up and not gateway.control.exists():  # its folder was deleted
+            services.post(m.RestartRequested(*self._of))
+            await asyncio.Event().wait()
         timeouts = self._allocation.topology.timeouts
-        client = await first_of(
-            services.gateway.connect(gateway.control),
-            insist_on_progress(child.pid, log, timeouts, self._read),
+        patience = (
+            link.watch(None, child, self._current)
+            if self._up
+            else insist_on_progress(child.pid, log, timeouts, self._read)
         )
+        client = await first_of(services.gateway.connect(gateway.control), patience)
         self._up = True
         services.post(m.Healthy(*self._of))
         await link.watch(client, child, self._current)

@@ -49,7 +49,7 @@ class RouterSync:
     ) -> NoReturn:
         """`report` hears which workers the router lists, whenever that changes."""
         membership, silence = Membership(client), Silence(router.pid, self._current)
-        listed: frozenset[str] = frozenset()
+        listed: frozenset[str] | None = None
         agreed_at = time.monotonic()
         while True:
             if self._changed.is_set():
