@@ -36,11 +36,29 @@ _GIVE_UP = 3  # failures in a row, if there is no service to keep
 _STEADY = 10.0  # a supervisor that lasts this long has not failed to start
 
 
+class Systemd:
+    """It listens to a service's main process alone, by the protocol of sd_notify(3)."""
+
+    def __init__(self) -> None:
+        address = os.environ.pop("NOTIFY_SOCKET", "")  # so that no child can speak for the service
+        self._address = {"/": address, "@": f"\0{address[1:]}"}.get(address[:1])
+        self._unsent: dict[str, str] = {}
+
+    def tell(self, text: str) -> None:
+        """What a full queue turns away goes with the next message."""
+        if self._address:
+            self._unsent |= {line.partition("=")[0]: line for line in text.split("\n")}
+            kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as out:
+                out.sendto("\n".join(self._unsent.values()).encode(errors="replace"), self._address)
+                self._unsent = {}
+
+
 class Init:
     def __init__(self, orders: dict[str, Any]) -> None:
         self._argv, self._lock = orders["argv"], orders["lock"]
         self._fds: dict[str, int] = orders["fds"]
-        self._systemd = os.environ.pop("NOTIFY_SOCKET", "")
+        self._systemd = Systemd()
         self._stop = self._pid = self._failures = 0
         self._ready = self._heard = self._asked_again = False
         self._done: int | None = None
@@ -145,7 +163,7 @@ class Init:
         if fds:
             self._fds[message["keep"]] = fds[0]
         if "notify" in message:
-            self._notify(message["notify"])
+            self._systemd.tell(message["notify"])
         if "ready" in message:
             self._ready = True
             if message["ready"]:
@@ -154,15 +172,8 @@ class Init:
         self._done = message.get("done", self._done)
         return message
 
-    def _notify(self, text: str) -> None:
-        """systemd listens to a service's main process alone."""
-        if address := {"/": self._systemd, "@": f"\0{self._systemd[1:]}"}.get(self._systemd[:1]):
-            kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as out:
-                out.sendto(text.encode(errors="replace"), address)
-
     def _say(self, text: str) -> None:
-        self._notify(f"STATUS=degraded: {text}")
+        self._systemd.tell(f"STATUS=degraded: {text}")
         with contextlib.suppress(OSError):
             if select.select([], [2], [], 0)[1]:
                 os.write(2, f"pdserve: {text}\n".encode())

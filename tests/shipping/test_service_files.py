@@ -18,6 +18,7 @@ import psutil
 import pytest
 from support import PDSERVE, ROOT, complete, family, serve, survivors, wait_for
 
+from pdserve.child import init
 from pdserve.service import notify
 from pdserve.status.schema import ProcessStatus, Status
 
@@ -70,19 +71,19 @@ def status(state, detail=""):
 
 
 def test_a_log_line_cannot_pass_for_an_assignment(systemd):
-    notifier = notify.Notifier(notify.take_address())
+    notifier = notify.Notifier(init.Systemd().tell)
     notifier.hear(status("starting", "oh\nREADY=1\0" + "x" * 9000), proved=False)
     (line,) = systemd.heard()
     assert line.startswith("STATUS=starting: 0 of 0 workers ready; router: oh READY=1 x")
     assert "NOTIFY_SOCKET" not in os.environ
 
 
-def test_what_could_not_be_sent_is_sent_later(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # a socket's path has to be short
-    notifier = notify.Notifier("notify")
+def test_what_could_not_be_sent_is_sent_later(monkeypatch):
+    monkeypatch.setenv("NOTIFY_SOCKET", f"@{(name := secrets.token_hex(8))}")
+    notifier = notify.Notifier(init.Systemd().tell)
     notifier.hear(status("ready"), proved=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as late:
-        late.bind("notify")
+        late.bind(f"\0{name}")
         notifier.hear(status("degraded"), proved=False)
         assert "READY=1" in Systemd(late).heard()
 
