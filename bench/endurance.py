@@ -2,9 +2,7 @@
 
 import collections
 import os
-import shutil
 import signal
-import tempfile
 import time
 
 import harness
@@ -12,20 +10,8 @@ import psutil
 from injection import INJECTORS, leave_a_stray_child
 from load import Load
 
-from pdserve.store import Store
-
 FAULTS = 200
 OVERLOAD_SECONDS = 600
-
-
-def _keep_evidence():
-    kept = shutil.copytree(
-        Store("bench").folder,
-        tempfile.mkdtemp(prefix="pdserve-evidence-"),
-        ignore=shutil.ignore_patterns("*.sock"),
-        dirs_exist_ok=True,
-    )
-    print(f"events and logs are in {kept}")
 
 
 def _of_this_run(folder):
@@ -91,7 +77,7 @@ def chaos(folder, rng):
                     )
                 except TimeoutError:
                     stuck += 1
-                    _keep_evidence()
+                    harness.keep_evidence()
         after = _descriptors(supervisor)
         orphans = _of_this_run(folder) - {supervisor, *supervisor.children(recursive=True)}
         print(f"Simulated engine, 2P2D: {dict(done)}; {harness.restarts()} restarts")
@@ -116,5 +102,5 @@ def overload(folder, _rng):
             f"median {waits[len(waits) // 2]:.0f} s each; not ready for {unready} s"
         )
         if harness.restarts():
-            _keep_evidence()
+            harness.keep_evidence()
         harness.verdict("false restarts", harness.restarts(), 0, "")

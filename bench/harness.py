@@ -1,8 +1,10 @@
 """What the benchmarks share: a deployment under pdserve, and the same one started by hand."""
 
+import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,8 +33,18 @@ def scratch():
         yield Path(folder)
 
 
-def write_topology(folder, **keys):
-    path = folder / "bench.yaml"
+def keep_evidence(name="bench"):
+    kept = shutil.copytree(
+        Store(name).folder,
+        tempfile.mkdtemp(prefix="pdserve-evidence-"),
+        ignore=shutil.ignore_patterns("*.sock"),
+        dirs_exist_ok=True,
+    )
+    print(f"events and logs are in {kept}", flush=True)
+
+
+def write_topology(folder, stem="bench", /, **keys):
+    path = folder / f"{stem}.yaml"
     path.write_text(json.dumps(keys))
     return path
 
@@ -59,6 +71,11 @@ def wait_for(condition, timeout=600, every=0.05):
                 return
         time.sleep(every)
     raise TimeoutError(f"still waiting after {timeout} s")
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
 
 
 def first_token(url, model):
