@@ -13,16 +13,21 @@ from pathlib import Path
 import harness
 import openai
 from batch_users import first_token_waits
-from harness import PDSERVE, ROOT, pdserve, request, scratch, supervised, verdict, wait_for
+from harness import (
+    PDSERVE,
+    ROOT,
+    at_least,
+    pdserve,
+    request,
+    scratch,
+    supervised,
+    verdict,
+    wait_for,
+)
 from load import Load
 
 # Steps as long as a GPU's, so that the engine sets the pace and not this machine's cores.
 GPU_LIKE = "--sim-step-ms 10 --sim-prefill-ms 0.1 --max-running-requests 64"
-
-
-def at_least(name, value, target, unit="x"):
-    result = "met" if value >= target else "MISSED"
-    print(f"{name}: {value:.3g}{unit} (target >= {target:g}{unit}): {result}", flush=True)
 
 
 def write_rows(folder, count, words=8, tokens=64):

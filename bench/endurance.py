@@ -1,4 +1,4 @@
-"""Many faults in a row, and a long overload."""
+"""Many faults in a row, and a long overload. Both with the gateway."""
 
 import collections
 import os
@@ -80,7 +80,7 @@ def chaos(folder, rng):
                     harness.keep_evidence()
         after = _descriptors(supervisor)
         orphans = _of_this_run(folder) - {supervisor, *supervisor.children(recursive=True)}
-        print(f"Simulated engine, 2P2D: {dict(done)}; {harness.restarts()} restarts")
+        print(f"Simulated engine, 2P2D, gateway: {dict(done)}; {harness.restarts()} restarts")
     os.chdir(harness.ROOT)
     print(f"descriptors, and TCP connections beside them: {before} before, {after} after")
     harness.verdict(f"not back to ready, of {done.total()}", stuck, 0, "")

@@ -1,4 +1,7 @@
-"""Each fault under steady load, on pdserve and at the same moment on a hand-started twin."""
+"""Each fault under steady load, on pdserve and at the same moment on a hand-started twin.
+
+With `gateway: false`, since the gateway would hide how long the supervisor takes to heal.
+"""
 
 import contextlib
 import json
@@ -71,8 +74,8 @@ def _run_case(path, name, role, rng):
 
 
 def matrix(folder, rng):
-    path = harness.simulated(folder)
-    print(f"Simulated engine, 2P2D, default settings, {RATE} requests/s for {WINDOW} s after it")
+    path = harness.simulated(folder, gateway=False)
+    print(f"Simulated engine, 2P2D, no gateway, {RATE} requests/s for {WINDOW} s after it")
     print(
         "| fault | out of the router | ready again | restarts | failed | by hand | failed by hand |"
     )
@@ -85,11 +88,10 @@ def matrix(folder, rng):
 
 
 def rolling(folder, _rng):
-    with harness.supervised(harness.simulated(folder)) as status:
+    with harness.supervised(harness.simulated(folder, gateway=False)) as status:
         with Load(status["router_url"], rate=100, count=50) as load:
             for _ in range(5):
                 harness.pdserve("restart", "--all")
-        print(
-            f"Simulated engine, 2P2D: {harness.restarts()} restarts, {len(load.results)} requests"
-        )
+        done = f"{harness.restarts()} restarts, {len(load.results)} requests"
+        print(f"Simulated engine, 2P2D, no gateway: {done}")
     harness.verdict("failed in rolling restarts", len(load.failed), 0, "")

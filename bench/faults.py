@@ -22,8 +22,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     for name in options.only:
-        print(f"\n== {name}", flush=True)
-        with harness.scratch() as folder:
+        with harness.part(name) as folder:
             PARTS[name](folder, random.Random(options.seed))
 
 

@@ -33,6 +33,16 @@ def scratch():
         yield Path(folder)
 
 
+@contextlib.contextmanager
+def part(title):
+    """Yields a scratch folder."""
+    print(f"\n== {title}", flush=True)
+    began = time.monotonic()
+    with scratch() as folder:
+        yield folder
+    print(f"took {time.monotonic() - began:.0f} s", flush=True)
+
+
 def keep_evidence(name="bench"):
     kept = shutil.copytree(
         Store(name).folder,
@@ -74,7 +84,7 @@ def wait_for(condition, timeout=600, every=0.05):
 
 
 async def until(condition):
-    while not condition():  # noqa: ASYNC110
+    while not condition():
         await asyncio.sleep(0.01)
 
 
@@ -100,8 +110,7 @@ def status():
 
 
 def restarts():
-    now = status()
-    return sum(each.restarts for each in (*now.workers, now.router))
+    return sum(each.restarts for each in status().processes)
 
 
 @contextlib.contextmanager
@@ -126,7 +135,9 @@ class ByHand:
     """
 
     def __init__(self, path):
-        *self.workers, self._router = pdserve("up", path, "--dry-run")["processes"]
+        planned = {each["id"]: each for each in pdserve("up", path, "--dry-run")["processes"]}
+        planned.pop("gateway", None)
+        self._router, self.workers = planned.pop("router"), list(planned.values())
         self.url = f"http://127.0.0.1:{flag(self._router, '--port')}"
         self.processes = {}
         for worker in self.workers:
@@ -193,3 +204,8 @@ def verdict(name, value, target, unit="x"):
     """Prints a figure beside the most that it may be."""
     result = "met" if value <= target else "MISSED"
     print(f"{name}: {value:.3g}{unit} (target <= {target:g}{unit}): {result}", flush=True)
+
+
+def at_least(name, value, target, unit="x"):
+    result = "met" if value >= target else "MISSED"
+    print(f"{name}: {value:.3g}{unit} (target >= {target:g}{unit}): {result}", flush=True)

@@ -1,4 +1,4 @@
-"""What supervision costs when nothing is wrong."""
+"""What the supervisor and the gateway cost when nothing is wrong."""
 
 import statistics
 import time
@@ -15,21 +15,23 @@ def _idle(folder, each):
     with harness.supervised(harness.simulated(folder, each, each)) as status:
         supervisor = psutil.Process(status["pid"])
         keepers = supervisor.children()
+        gateway = psutil.Process(status["gateway"]["pid"])
 
         def cpu():
-            return sum(sum(process.cpu_times()[:2]) for process in (supervisor, *keepers))
+            return sum(sum(process.cpu_times()[:2]) for process in (supervisor, gateway, *keepers))
 
         time.sleep(5)
         before = cpu()
         time.sleep(IDLE_SECONDS)
         share = 100 * (cpu() - before) / IDLE_SECONDS
-        own = supervisor.memory_info().rss / 1e6
+        own, front = (process.memory_info().rss / 1e6 for process in (supervisor, gateway))
         kept = sum(keeper.memory_full_info().pss for keeper in keepers) / 1e6
         assert harness.restarts() == 0
     print(
-        f"{2 * each} simulated workers: {share:.2f}% of a core, {own:.0f} + {kept:.0f} MB (keepers)"
+        f"{2 * each} simulated workers: {share:.2f}% of a core; "
+        f"supervisor {own:.0f} MB, gateway {front:.0f} MB, keepers {kept:.0f} MB"
     )
-    return share, own + kept
+    return share, own + front + kept
 
 
 def idle(folder, _rng):
@@ -62,5 +64,6 @@ def throughput(folder, _rng):
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     ratio, error = statistics.fmean(ratios), 2 * statistics.stdev(ratios) / len(ratios) ** 0.5
     result = "met" if ratio >= 0.98 else "MISSED"
-    print(f"Simulated: {statistics.fmean(ours):.0f} to {statistics.fmean(theirs):.0f} requests/s")
+    means = statistics.fmean(ours), statistics.fmean(theirs)
+    print("Simulated: gateway {:.0f} requests/s, sglang-router by hand {:.0f}".format(*means))
     print(f"throughput: {ratio:.3f}x +- {error:.3f} (target >= 0.98x): {result}")

@@ -28,6 +28,7 @@ def deployment(prefills, rebalance):
     keys = {"prefill": {"count": prefills}, "decode": {"count": WORKERS - prefills}}
     keys |= {"model": "m", "engine": "simulated", "transfer": {"backend": "mooncake"}}
     keys |= {"router": {"port": 0, "args": "--policy round_robin"}, "rebalance": rebalance}
+    keys["gateway"] = False  # requests that stay where they were sent show the split alone
     return pdserve.serve(from_document(keys | {"args": TIMING | {"chunked-prefill-size": 500}}))
 
 

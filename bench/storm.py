@@ -40,7 +40,7 @@ class Storm:
         """Waits for a process of that kind which can be spared."""
         draw = self._rng.random()
         async with asyncio.timeout(120):
-            while not (pids := VICTIMS[kind][1](await self._up.status(), self._struck)):  # noqa: ASYNC110
+            while not (pids := VICTIMS[kind][1](await self._up.status(), self._struck)):
                 await asyncio.sleep(0.1)
         pid = pids[int(draw * len(pids))]
         os.kill(pid, SIGNALS[how])
@@ -67,6 +67,6 @@ class Storm:
 
     async def healed(self):
         async with asyncio.timeout(120):
-            while any(p.pid in self._struck for p in (await self._up.whole()).processes):  # noqa: ASYNC110
+            while any(p.pid in self._struck for p in (await self._up.whole()).processes):
                 await asyncio.sleep(0.1)
         self._struck.clear()

@@ -114,7 +114,9 @@ async def _long(folder, arrangement, options):
 
 async def changes(folder, options):
     """They mostly wait, so all run at once."""
-    runs = [run(folder, each, options) for run in (_long, _changes) for each in options.arrangements]
+    runs = [
+        run(folder, each, options) for run in (_long, _changes) for each in options.arrangements
+    ]
     return sum(await asyncio.gather(*runs))
 
 
@@ -162,11 +164,8 @@ def main():
     options = parser.parse_args()
     lost = 0
     for name in options.only:
-        print(f"\n== {name}, on the simulated engine", flush=True)
-        began = time.monotonic()
-        with harness.scratch() as folder:
+        with harness.part(f"{name}, on the simulated engine") as folder:
             lost += uvloop.run(PARTS[name](folder, options))
-        print(f"took {time.monotonic() - began:.0f} s")
     harness.verdict("failed, hung or wrong behind the gateway", lost, 0, "")
     sys.exit(bool(lost))
 
