@@ -45,7 +45,7 @@ def template(model: SingleNodeTopology, role: Role, tp: int) -> Template:
 
 
 def wanted(topology: Topology) -> list[DesiredWorker]:
-    """Wide workers first, as they are the hardest to seat. Roles take turns, so that the first
+    """Wide workers first, as they are the hardest to place. Roles take turns, so that the first
     few that start can serve.
     """
     found = [
