@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pdserve.bench.layout import Group, Layout
+from pdserve.planner.layout import Group, Layout
 from pdserve.topology.roles import Role
 
 Keys = dict[str, Any]

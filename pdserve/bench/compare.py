@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.bench import baseline, deployer, verdict
-from pdserve.bench.layout import Layout
 from pdserve.bench.load import LoadRunner, Method, Run
 from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError, UsageError
+from pdserve.planner.layout import Layout
 from pdserve.topology.document import to_document
 from pdserve.topology.model import SingleNodeTopology
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from pdserve.bench import target
-from pdserve.bench.layout import Layout
 from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.target import Target
 from pdserve.deployment import Deployment
 from pdserve.engine.client import WorkerClient
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import gpus, http
+from pdserve.planner.layout import Layout
 from pdserve.status.load import Load
 from pdserve.topology.document import from_document
 from pdserve.topology.loader import load

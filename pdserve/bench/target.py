@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pdserve import urls
 from pdserve.bench.client.endpoint import PATHS, Api, Endpoint
 from pdserve.bench.client.reply import explain
-from pdserve.bench.layout import Layout
 from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.planner.layout import Layout
 from pdserve.status.schema import Status, WorkerStatus
 
 KEY_FIX = "Set OPENAI_API_KEY, or give --api-key."

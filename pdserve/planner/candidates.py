@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from pdserve.planner import room
 from pdserve.planner.demand import Demand
+from pdserve.planner.layout import Group, Layout
 from pdserve.planner.machine import Pool
-from pdserve.planner.options import Layout, Option, Transfer, Workers
+from pdserve.planner.options import Option, Transfer, Workers
 from pdserve.planner.roofline import FITTED
 from pdserve.sizing import staging
 from pdserve.sizing.fit import auto_ep, tp_problem
@@ -26,7 +27,7 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
         for role in Role
     }
     layouts = [
-        Layout(direct=(count, tp))
+        Layout(direct=Group(count, tp))
         for tp in sizes[Role.DIRECT]
         for count in sorted({1, cards // tp})
     ]
@@ -39,15 +40,19 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
             decodes = (cards - prefills * first) // second
             spare = cards - prefills * first - decodes * second
             if spare < first and (first == second or not alike):
-                layouts.append(Layout(prefill=(prefills, first), decode=(decodes, second)))
+                layouts.append(
+                    Layout(prefill=Group(prefills, first), decode=Group(decodes, second))
+                )
     options = (build(shape, pool, demand, layout) for layout in layouts)
     return (option for option in options if all(each.fit.fits for each in option.workers))
 
 
 def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     placed = _place(pool, layout)
-    split = layout.prefill[0] > 0
-    buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
+    split = layout.split
+    buffers = {
+        role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.groups
+    }
     workers = tuple(
         Workers(
             role=role,
@@ -61,7 +66,7 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
                 pair for worker in placed[role] for pair in itertools.combinations(worker, 2)
             ),
         )
-        for role, (count, tp) in layout.roles.items()
+        for role, (count, tp) in layout.groups.items()
     )
     transfer = _transfer(shape, pool, demand, workers[0], workers[1]) if split else None
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
@@ -71,7 +76,7 @@ def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     """Much as `up` would place the workers, without its search for each of dozens of layouts."""
     placed: dict[Role, list[tuple[int, ...]]] = {}
     taken: set[int] = set()
-    for role, (count, tp) in sorted(layout.roles.items(), key=lambda item: -item[1][1]):
+    for role, (count, tp) in sorted(layout.groups.items(), key=lambda item: -item[1][1]):
         placed[role] = [group for group in pool.groups(tp) if taken.isdisjoint(group)][:count]
         taken.update(*placed[role])
         while len(placed[role]) < count:  # the wider workers have broken up this role's groups

@@ -10,8 +10,8 @@ from typing import Any
 from pdserve import store
 from pdserve.planner import cards
 from pdserve.planner.demand import MAX_TOKENS
+from pdserve.planner.layout import Group, Layout
 from pdserve.planner.machine import MAX_CARDS, Pool
-from pdserve.planner.options import Layout
 from pdserve.sizing.shape import Shape
 from pdserve.topology.roles import SIDES, Role
 
@@ -51,10 +51,10 @@ def _parsed(row: Any) -> Measurement:
     names = ("input_len", "output_len", "concurrency", "ttft_ms", "tpot_ms")
     numbers = {name: row[name] for name in names}
     pairs = (row[role] or (0, 1) for role in Role)
-    layout = Layout(*((count, tp) for count, tp in pairs))
-    whole = all(type(n) is int and n > 0 for role in layout.roles.values() for n in role)
+    layout = Layout(*(Group(count, tp) for count, tp in pairs))
+    whole = all(type(n) is int and n > 0 for role in layout.groups.values() for n in role)
     # Which kind of worker served a request of a mixed deployment is not known.
-    unmixed = list(layout.roles) in (list(SIDES), [Role.DIRECT])
+    unmixed = list(layout.groups) in (list(SIDES), [Role.DIRECT])
     sound = all(0 < number < MAX_TOKENS for number in numbers.values())
     if not (row["format"] == 1 and whole and unmixed and sound and layout.gpus <= MAX_CARDS):
         raise ValueError

@@ -5,32 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pdserve.planner.demand import Demand
+from pdserve.planner.layout import Group, Layout
 from pdserve.planner.machine import Interconnect, Pool
 from pdserve.sizing.fit import Fit
 from pdserve.sizing.shape import Shape
 from pdserve.topology.roles import Role
 
 Kind = Literal["one card", "several cards", "replicas", "split", "cpu", "several hosts"]
-_NONE = (0, 1)
 WITHIN_ERROR = 1.15  # estimates that differ by less than this ratio settle nothing
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The count and the TP size of each role's workers."""
-
-    prefill: tuple[int, int] = _NONE
-    decode: tuple[int, int] = _NONE
-    direct: tuple[int, int] = _NONE
-
-    @property
-    def roles(self) -> dict[Role, tuple[int, int]]:
-        """Those that have workers."""
-        return {role: getattr(self, role) for role in Role if getattr(self, role)[0]}
-
-    @property
-    def gpus(self) -> int:
-        return sum(count * tp for count, tp in self.roles.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +66,7 @@ class Option:
 
     @property
     def layout(self) -> Layout:
-        return Layout(**{str(each.role): (each.count, each.tp) for each in self.workers})
+        return Layout(**{str(each.role): Group(each.count, each.tp) for each in self.workers})
 
     @property
     def is_staged(self) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pdserve.engine import cpu
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
+from pdserve.planner.layout import Layout
 from pdserve.planner.machine import Pool
-from pdserve.planner.options import Layout, Misfit
+from pdserve.planner.options import Misfit
 from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
 from pdserve.sizing.shape import Shape
@@ -50,7 +51,7 @@ def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role
     if not prefills or senders == receivers or pool.on_cpu or not staging.suits(shape):
         return 0
     memory, kind, args = pool.card.memory_bytes, pool.card.capability, demand.args
-    tp = layout.roles[role][1]
+    tp = layout.groups[role][1]
     size = staging.size(shape, role=role, card_bytes=memory, tp=tp, capability=kind, args=args)
     chunk = staging.received_chunk(
         shape, senders=senders, receivers=receivers, card_bytes=memory, capability=kind, args=args

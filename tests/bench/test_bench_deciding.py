@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from recorded import request, tally
 
 from pdserve.bench import baseline, compare, confidence, metrics, verdict
-from pdserve.bench.layout import Group, Layout
 from pdserve.bench.tuning import candidates, judging, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.outcome import outcome
 from pdserve.bench.tuning.search import TuningTrial
 from pdserve.errors import UsageError
+from pdserve.planner.layout import Group, Layout
 from pdserve.topology.document import from_document
 
 SLO = {"ttft": 250, "tpot": 20}

@@ -13,12 +13,12 @@ from recorded import request, tally
 
 from pdserve.bench import calibration, curves, gpu_use, metrics
 from pdserve.bench.commands.result import heading
-from pdserve.bench.layout import Group, Layout
 from pdserve.bench.load import Method
 from pdserve.bench.report import files, page, text
 from pdserve.bench.tally import Histogram
 from pdserve.host.inventory import Gpu, Inventory
 from pdserve.planner import measurements
+from pdserve.planner.layout import Group, Layout
 
 SLO = {"ttft": 250, "tpot": 20}
 MARKUP = '<script>alert("x")</script>\x1b[2J'

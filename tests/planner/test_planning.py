@@ -22,11 +22,11 @@ from pdserve.planner import cards, measurements, slo, topology_file
 from pdserve.planner.choose import topology_for
 from pdserve.planner.demand import PlanRequest, kv_dtype
 from pdserve.planner.document import document
-from pdserve.planner.layouts import best_layouts
+from pdserve.planner.layout import Group, Layout
 from pdserve.planner.machine import imagined
-from pdserve.planner.options import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.planner.report import report
+from pdserve.planner.shortlist import best_layouts
 from pdserve.sizing.source import Model, read_model
 
 HOSTS = {path.stem: host_file.read(path) for path in sorted((ROOT / "tests/hosts").glob("*.json"))}
@@ -116,7 +116,7 @@ def test_every_option_fits_and_its_file_loads(tmp_path_factory, name, host, cont
 
 def test_a_split_wins_under_a_tight_tpot_and_loses_without_one():
     assert "Split: it serves" in report(plan("Llama-3.1-70B", **TIGHT))
-    assert plan("Llama-3.1-8B").options[0].layout == Layout(direct=(8, 1))
+    assert plan("Llama-3.1-8B").options[0].layout == Layout(direct=Group(8, 1))
     kinds = {option.kind for option in plan("Llama-3.1-8B", HOSTS["nvswitch"]).options}
     assert kinds == {"one card", "several cards", "replicas", "split", "cpu"}
 
@@ -186,7 +186,7 @@ def test_a_format_is_offered_only_where_sglang_loads_it():
 
 def test_equal_tp_comes_first_unless_unequal_pays_and_then_the_cost_is_stated():
     found = plan(case("unequal-tp-first"), "8xH200")
-    assert found.options[0].layout == Layout(prefill=(2, 2), decode=(2, 2))
+    assert found.options[0].layout == Layout(prefill=Group(2, 2), decode=Group(2, 2))
     assert not found.notes
     pays = plan("Qwen3-32B", "8xH100", **TIGHT)
     assert pays.options[0].is_staged
@@ -196,24 +196,27 @@ def test_equal_tp_comes_first_unless_unequal_pays_and_then_the_cost_is_stated():
 
 def test_staging_costs_memory_and_time_and_mla_needs_none():
     options = {each.layout: each for each in plan("Llama-3.1-8B", "4xH100").options}
-    equal, unequal = options[Layout((1, 2), (1, 2))], options[Layout((2, 1), (1, 2))]
+    equal, unequal = (
+        options[Layout(Group(1, 2), Group(1, 2))],
+        options[Layout(Group(2, 1), Group(1, 2))],
+    )
     lost = equal.workers[1].fit.kv_bytes_per_card - unequal.workers[1].fit.kv_bytes_per_card
     assert lost == pytest.approx(4 << 30, rel=0.02)
     assert unequal.transfer.ms > 2.1 * equal.transfer.ms  # half the lanes, and two copies
     latent = plan(shape_of("DeepSeek-V3", num_hidden_layers=4), "4xH100").options
-    assert Layout((2, 1), (1, 2)) in [each.layout for each in latent]
+    assert Layout(Group(2, 1), Group(1, 2)) in [each.layout for each in latent]
     assert not any(each.is_staged for each in latent)
 
 
 def test_a_decodes_ring_holds_one_chunk_at_the_least():
     options = {each.layout: each for each in plan("Llama-3.1-70B", "4xB200").options}
-    assert options[Layout((1, 2), (2, 1))].workers[1].staging_bytes == 16384 * (320 << 10)
+    assert options[Layout(Group(1, 2), Group(2, 1))].workers[1].staging_bytes == 16384 * (320 << 10)
 
 
 def test_no_split_is_offered_whose_staging_buffer_does_not_fit():
     layouts = [each.layout for each in plan("Qwen3-32B", "4xH100").options]
-    assert Layout((2, 1), (2, 1)) in layouts
-    assert Layout((2, 1), (1, 2)) not in layouts  # a prefill of tp 1 would stage 8 GiB
+    assert Layout(Group(2, 1), Group(2, 1)) in layouts
+    assert Layout(Group(2, 1), Group(1, 2)) not in layouts  # a prefill of tp 1 would stage 8 GiB
 
 
 def test_an_objective_that_nothing_meets_is_said():
@@ -269,7 +272,7 @@ def test_busy_mixed_and_unknown_cards():
         "gpus"
     ] == [1, 3]
     unknown = plan("Llama-3.1-8B", "4x48GB").options[0]
-    assert (unknown.layout, unknown.estimate) == (Layout(direct=(4, 1)), None)
+    assert (unknown.layout, unknown.estimate) == (Layout(direct=Group(4, 1)), None)
 
 
 def test_context_and_lengths(tmp_path):
@@ -343,7 +346,9 @@ def test_layouts_for_tuning(tmp_path):
     model = folder(tmp_path)
     for host in (HOSTS["nvswitch"], CPU):
         layouts = best_layouts(model, gpus=2, inventory=host, input_len=512, output_len=64, slo={})
-        assert {Layout(prefill=(1, 1), decode=(1, 1)), Layout(direct=(2, 1))} <= set(layouts)
+        assert {Layout(prefill=Group(1, 1), decode=Group(1, 1)), Layout(direct=Group(2, 1))} <= set(
+            layouts
+        )
         assert max(layout.gpus for layout in layouts) == 2
 
 

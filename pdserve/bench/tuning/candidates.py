@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from pdserve.bench.layout import Group, Layout
 from pdserve.bench.workload.sessions import totals
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError
 from pdserve.host import discovery
-from pdserve.planner.layouts import best_layouts
+from pdserve.planner.layout import Group, Layout
+from pdserve.planner.shortlist import best_layouts
 from pdserve.topology.model import SingleNodeTopology
 
 TP_SIZES = (1, 2, 4, 8, 16)
@@ -57,7 +57,7 @@ def ordered(
         return everything, None
     host = discovery.discover()
     try:
-        planned = best_layouts(
+        liked = best_layouts(
             topology.model_path,
             gpus=gpus,
             inventory=host if topology.on_gpus else dataclasses.replace(host, gpus=()),
@@ -68,12 +68,6 @@ def ordered(
         )
     except PdserveError as error:
         return everything, str(error).partition("\n")[0]
-    liked = [
-        Layout(
-            *(Group(*group) if group[0] else Group() for group in (p.prefill, p.decode, p.direct))
-        )
-        for p in planned
-    ]
     if not sizes:  # those that the planner finds to fit, and the file's own, which may be quantized
         own = [worker.tp_size for worker in topology.workers]
         fitting = {group.tp for layout in liked for group in layout if group.workers}

@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pdserve.bench.layout import Group, Layout
 from pdserve.bench.tuning.search import TuningTrial
 from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
+from pdserve.planner.layout import Group, Layout
 
 
 class Journal:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pdserve.bench.layout import Layout
 from pdserve.bench.tally import Records, good, latencies
 from pdserve.bench.tuning.search import Side, TuningTrial
+from pdserve.planner.layout import Layout
 
 SUSTAINED = 0.95
 _MOSTLY = 0.8

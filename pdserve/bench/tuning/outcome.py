@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pdserve.bench.layout import Layout
 from pdserve.bench.metrics import rounded
 from pdserve.bench.tuning import search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.search import TuningTrial
+from pdserve.planner.layout import Layout
 
 
 def _standing(layout: Layout, trials: Sequence[TuningTrial]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pdserve.bench.layout import Layout
+from pdserve.planner.layout import Layout
 
 PRECISION = 1.03  # rates closer than this are not told apart
 _FIRST_STEP = 1.125  # for a layout that has just beaten the best, and so is near its limit

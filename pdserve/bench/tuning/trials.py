@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pdserve.bench import baseline, curves, deployer
-from pdserve.bench.layout import Layout
 from pdserve.bench.load import LoadRunner, Method
 from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tally import Tally
@@ -18,6 +17,7 @@ from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.search import Step
 from pdserve.bench.workload.spec import Workload
 from pdserve.errors import PdserveError
+from pdserve.planner.layout import Layout
 
 Ending = Literal["finished", "out of time", "interrupted"]
 _LEAST_REQUESTS = 40  # with fewer, one miss decides a trial

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pdserve.host.inventory import Inventory
 from pdserve.planner import kernels, machine, measurements
 from pdserve.planner.demand import PlanRequest
-from pdserve.planner.options import Layout
+from pdserve.planner.layout import Layout
 from pdserve.planner.plan import make_plan
 from pdserve.sizing.source import Model, read_shape
 
