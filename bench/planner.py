@@ -306,7 +306,7 @@ def report_kernels(data, rows):
                     weights_fp8=row.precision == "fp8" and not shape.quantization,
                 )
             with contextlib.suppress(kernels.NotCoveredError):
-                costs = kernels.Measured(tables[key], row.tp, row.ep)
+                costs = kernels.KernelCosts(tables[key], row.tp, row.ep)
                 covered.append((row, predict(data, row, costs=costs), predict(data, row)))
     for each in tables.values():
         each.close()

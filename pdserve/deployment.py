@@ -9,7 +9,7 @@ from pdserve.admin.client import AdminClient
 from pdserve.control.messages import Stop
 from pdserve.errors import NotRunningError, UsageError
 from pdserve.service import remote
-from pdserve.service.runner import Runner, Start
+from pdserve.service.runner import Runner, StartOptions
 from pdserve.status.schema import Change, Status
 from pdserve.store import Store
 from pdserve.topology.model import Topology
@@ -62,7 +62,7 @@ class Deployment:
     def _start(self) -> Runner:
         if self._runner and not self._runner.done.done():
             raise UsageError("the deployment has already been started")
-        self._runner = Runner(Start(self.topology, self._reset), self._store)
+        self._runner = Runner(StartOptions(self.topology, self._reset), self._store)
         self._runner.start()
         return self._runner
 

@@ -15,7 +15,7 @@ _WIDE_PERCENT = 20
 Rounds = Mapping[str, Sequence[Summary]]
 
 
-class Measure(NamedTuple):
+class Criterion(NamedTuple):
     key: str
     title: str
     higher_is_better: bool = False
@@ -27,21 +27,21 @@ class Measure(NamedTuple):
         return cast(float | None, summary[name][point] if point else summary[name])
 
 
-GOODPUT = Measure("goodput_per_gpu", "goodput per GPU", True)
-THROUGHPUT = Measure("output_tokens_per_gpu", "output tokens/s per GPU", True)
-LATENCY = Measure("e2e_ms.mean", "mean end-to-end time")
+GOODPUT = Criterion("goodput_per_gpu", "goodput per GPU", True)
+THROUGHPUT = Criterion("output_tokens_per_gpu", "output tokens/s per GPU", True)
+LATENCY = Criterion("e2e_ms.mean", "mean end-to-end time")
 MEASURES = (
     GOODPUT,
     THROUGHPUT,
-    Measure("ttft_ms.p50", "TTFT p50"),
-    Measure("ttft_ms.p99", "TTFT p99"),
-    Measure("tpot_ms.p50", "TPOT p50"),
-    Measure("itl_ms.p99", "ITL p99"),
+    Criterion("ttft_ms.p50", "TTFT p50"),
+    Criterion("ttft_ms.p99", "TTFT p99"),
+    Criterion("tpot_ms.p50", "TPOT p50"),
+    Criterion("itl_ms.p99", "ITL p99"),
     LATENCY,
 )
 
 
-def deciding(rounds: Rounds, *, open_loop: bool) -> Measure:
+def deciding(rounds: Rounds, *, open_loop: bool) -> Criterion:
     """In an open loop every layout that keeps up has the throughput that was offered."""
     everything = [summary for each in rounds.values() for summary in each]
     if everything[0]["slo_ms"]:
@@ -60,7 +60,7 @@ def estimates(summaries: Sequence[Summary]) -> dict[str, dict[str, float]]:
     return found
 
 
-def difference(rounds: Rounds, a: str, b: str, measure: Measure) -> dict[str, Any] | None:
+def difference(rounds: Rounds, a: str, b: str, measure: Criterion) -> dict[str, Any] | None:
     """`a` less `b`, round by round, since each round gave both the same requests."""
     pairs = zip(map(measure.of, rounds[a]), map(measure.of, rounds[b]), strict=False)
     known = [(x, y) for x, y in pairs if x is not None and y is not None]

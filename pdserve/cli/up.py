@@ -9,7 +9,7 @@ from pdserve.cli.options import Device, Engine, Env, HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.service.runner import Start
+    from pdserve.service.runner import StartOptions
     from pdserve.status.schema import Status
     from pdserve.store import Store
 
@@ -44,7 +44,7 @@ def run(
 ) -> None:
     """Start a deployment, prove that it works, and keep it so."""
     from pdserve.cli import loading
-    from pdserve.service.runner import Start
+    from pdserve.service.runner import StartOptions
     from pdserve.store import Store, name_for
 
     overrides = loading.Overrides(device, engine, env or [], waive or [], host_file)
@@ -58,7 +58,7 @@ def run(
         raise UsageError(
             "real workers cannot run on a --host-file\n  Add --dry-run, or --engine simulated."
         )
-    start = Start(topology, reset, host_file and host_file.absolute())
+    start = StartOptions(topology, reset, host_file and host_file.absolute())
     store = Store(name_for(file) if name is None else name)
     if dry_run:
         _dry_run(start, store, as_json)
@@ -66,7 +66,7 @@ def run(
         _start(start, store, detach, as_json)
 
 
-def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
+def _dry_run(start: "StartOptions", store: "Store", as_json: bool) -> None:
     from pdserve.allocation import allocator
     from pdserve.cli import render
     from pdserve.service.restoring import restore
@@ -83,7 +83,7 @@ def _dry_run(start: "Start", store: "Store", as_json: bool) -> None:
         print(render.dry_run(described))
 
 
-def _start(start: "Start", store: "Store", detach: bool, as_json: bool) -> None:
+def _start(start: "StartOptions", store: "Store", detach: bool, as_json: bool) -> None:
     from pdserve.cli import render
     from pdserve.cli.progress import Progress
     from pdserve.service import detached

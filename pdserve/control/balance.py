@@ -21,7 +21,7 @@ _STEADY = 0.8  # the share of a window's samples that must agree
 
 
 @dataclass(frozen=True)
-class Sample:
+class LoadSample:
     at: float
     prefills: int
     decodes: int
@@ -45,8 +45,8 @@ class Shift:
     reason: str
 
 
-def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> Sample:
-    return Sample(
+def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> LoadSample:
+    return LoadSample(
         at,
         len(prefills),
         len(decodes),
@@ -71,14 +71,14 @@ def _decode_use(decodes: Sequence[Load], backlog: int) -> float:
     return statistics.fmean(map(use, decodes)) * own / (running + receiving) if own else 0.0
 
 
-def last_window(samples: Sequence[Sample], seconds: float) -> list[Sample]:
+def last_window(samples: Sequence[LoadSample], seconds: float) -> list[LoadSample]:
     """The fewest of the latest samples that span it, or all if none do."""
     old = (i for i, each in enumerate(samples) if samples[-1].at - each.at >= seconds)
     return list(samples[max(old, default=0) :])
 
 
 def decide(
-    samples: Sequence[Sample], bounds: Rebalance, moved_at: float, moved_to: Role | None = None
+    samples: Sequence[LoadSample], bounds: Rebalance, moved_at: float, moved_to: Role | None = None
 ) -> Shift | None:
     """`samples` are in order of time, and of one unchanged set of workers."""
     last = samples[-1]
@@ -99,7 +99,7 @@ def decide(
     return Shift(found.starved, count, found.facts) if found.starved and count else None
 
 
-def strain(window: Sequence[Sample]) -> Strain:
+def strain(window: Sequence[LoadSample]) -> Strain:
     """It takes two samples or more, in order of time, and of one unchanged set of workers."""
     first, last = window[0], window[-1]
     busy = (last.prefill_busy - first.prefill_busy) / (last.at - first.at) / last.prefills
@@ -112,7 +112,7 @@ def strain(window: Sequence[Sample]) -> Strain:
     return Strain(starved(window), busy, use, facts)
 
 
-def starved(window: Sequence[Sample]) -> Role | None:
+def starved(window: Sequence[LoadSample]) -> Role | None:
     """The side that holds the other back, if one does."""
     if statistics.fmean(each.prefill_queue >= _QUEUE for each in window) >= _STEADY:
         return Role.PREFILL

@@ -79,10 +79,10 @@ def advance(state: ControlState) -> list[m.Action]:
     return _settle(state, {template.model for template in templates} if moving else ())
 
 
-def members(observed: Observed) -> list[rollout.Member]:
+def members(observed: Observed) -> list[rollout.RolloutWorker]:
     succeeded = {unit.successor_of for unit in observed.workers}
     return [
-        rollout.Member(
+        rollout.RolloutWorker(
             unit.id,
             unit.template,
             () if unit.id in succeeded else unit.gpu_ids,
@@ -142,7 +142,7 @@ def _roll_back(
     return [m.RollBack(goal, tuple(rejected), failure)] if rejected else []
 
 
-def _outage(state: ControlState, now: Collection[rollout.Member]) -> str:
+def _outage(state: ControlState, now: Collection[rollout.RolloutWorker]) -> str:
     kept = {each.model_name for each in state.changes.settled.topology.models}
     kept &= {want.template.model for want in state.desired.workers}
     down = sorted(name for name in kept if not rollout.can_serve(name, now))

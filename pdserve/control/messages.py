@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Self
 
-from pdserve.control.balance import Sample
+from pdserve.control.balance import LoadSample
 from pdserve.control.requests import Rejection, Request
 from pdserve.status.gpus import GpuSupply
 from pdserve.status.load import Transfer
@@ -138,7 +138,7 @@ class GpusSurveyed:
 class LoadSampled:
     model: str
     lives: tuple[tuple[str, int], ...] = ()  # of the workers that the sample is of
-    sample: Sample | None = None  # None while a fault or a change would skew it
+    sample: LoadSample | None = None  # None while a fault or a change would skew it
     window: float = 0  # how long it stays of use
 
 
@@ -330,7 +330,7 @@ class FallShort:
 
 
 @dataclass(frozen=True)
-class Rebalance:
+class MoveWorker:
     request: Request
     model: str
     to: Role
@@ -382,7 +382,7 @@ class Settle:
 
 
 GoalAction = (
-    Allocate | Forget | ChooseRouter | FallShort | Rebalance | Resume | Save | RollBack | Reject
+    Allocate | Forget | ChooseRouter | FallShort | MoveWorker | Resume | Save | RollBack | Reject
     | Settle
 )  # fmt: skip
 Action = ProcessAction | GoalAction

@@ -32,7 +32,7 @@ def decide(state: ControlState) -> list[m.Action]:
             request = _request(name, history.samples[-1], shift)
             with contextlib.suppress(UsageError):
                 changes.admit(state, request.edit)
-                return [m.Rebalance(request, name, shift.to)]
+                return [m.MoveWorker(request, name, shift.to)]
     return []
 
 
@@ -40,7 +40,7 @@ def request_id(model: str) -> str:
     return f"rebalance {model}"
 
 
-def _request(model: str, last: balance.Sample, shift: balance.Shift) -> Request:
+def _request(model: str, last: balance.LoadSample, shift: balance.Shift) -> Request:
     counts = {
         role: count + (shift.count if role is shift.to else -shift.count)
         for role, count in zip(SIDES, (last.prefills, last.decodes), strict=True)

@@ -15,7 +15,7 @@ from pdserve.topology.templates import DesiredWorker, Template
 
 
 @dataclass(frozen=True)
-class Member:
+class RolloutWorker:
     id: str
     template: Template
     gpu_ids: tuple[int, ...]
@@ -67,8 +67,8 @@ Step = Add | Remove | Switch
 
 
 def match(
-    wanted: Sequence[DesiredWorker], members: Sequence[Member], capacity: Capacity
-) -> tuple[list[DesiredWorker], list[Member]]:
+    wanted: Sequence[DesiredWorker], members: Sequence[RolloutWorker], capacity: Capacity
+) -> tuple[list[DesiredWorker], list[RolloutWorker]]:
     """What is missing, and who is surplus. Those that do not serve are the first to be that."""
     spare = sorted((m for m in members if not m.leaving), key=lambda m: not m.serving)
     sound = [member for member in spare if capacity.keeps(member.gpu_ids)]
@@ -91,7 +91,7 @@ def match(
 
 
 def next_step(
-    wanted: Sequence[DesiredWorker], members: Sequence[Member], capacity: Capacity
+    wanted: Sequence[DesiredWorker], members: Sequence[RolloutWorker], capacity: Capacity
 ) -> Step | None:
     """None if all is as wanted, if it has to wait, or if the rest cannot be had."""
     missing, surplus = match(wanted, members, capacity)
@@ -126,7 +126,7 @@ def _claimed(missing: Collection[DesiredWorker]) -> set[int]:
 def _free_for(
     want: DesiredWorker,
     missing: Sequence[DesiredWorker],
-    members: Sequence[Member],
+    members: Sequence[RolloutWorker],
     capacity: Capacity,
 ) -> frozenset[int]:
     load = Counter(card for member in members for card in member.gpu_ids)
@@ -135,19 +135,19 @@ def _free_for(
     return frozenset(card for card in want.gpu_ids or capacity.cards if load[card] < capacity.slots)
 
 
-def _can_become(member: Member, want: DesiredWorker) -> bool:
+def _can_become(member: RolloutWorker, want: DesiredWorker) -> bool:
     sides = {member.template.role, want.template.role} == {Role.PREFILL, Role.DECODE}
     alike = replace(member.template, role=want.template.role) == want.template
     return member.can_switch and sides and alike and want.gpu_ids in (None, member.gpu_ids)
 
 
-def can_serve(model: str, members: Collection[Member]) -> bool:
+def can_serve(model: str, members: Collection[RolloutWorker]) -> bool:
     roles = {m.template.role for m in members if m.template.model == model and m.serving}
     return Role.DIRECT in roles or len(roles) == 2
 
 
 def _is_expendable(
-    member: Member, wanted: Sequence[DesiredWorker], members: Sequence[Member]
+    member: RolloutWorker, wanted: Sequence[DesiredWorker], members: Sequence[RolloutWorker]
 ) -> bool:
     model = member.template.model
     others = [other for other in members if other is not member and not other.leaving]
@@ -156,11 +156,11 @@ def _is_expendable(
 
 def _make_room(
     missing: Sequence[DesiredWorker],
-    surplus: Sequence[Member],
+    surplus: Sequence[RolloutWorker],
     wanted: Sequence[DesiredWorker],
-    members: Sequence[Member],
+    members: Sequence[RolloutWorker],
     capacity: Capacity,
-) -> Member | None:
+) -> RolloutWorker | None:
     """Those that the goal has no place for go together. Those that are only being replaced go one
     at a time, and the last that a model cannot do without goes only if nothing else can.
     """
@@ -201,7 +201,7 @@ class Rehearsal:
 
 
 def rehearse(
-    wanted: Sequence[DesiredWorker], members: Sequence[Member], capacity: Capacity
+    wanted: Sequence[DesiredWorker], members: Sequence[RolloutWorker], capacity: Capacity
 ) -> Rehearsal:
     """What happens if every step goes well."""
     now = [replace(m, joining=False) for m in members if not m.leaving]
@@ -217,7 +217,7 @@ def rehearse(
             load = Counter(card for member in now for card in member.gpu_ids)
             emptiest = sorted(cards, key=lambda card: (load[card], card))
             seat = step.wanted.gpu_ids or tuple(emptiest[: step.wanted.template.tp])
-            now.append(Member(f"new-{len(steps)}", step.wanted.template, seat))
+            now.append(RolloutWorker(f"new-{len(steps)}", step.wanted.template, seat))
         pools = {member.template.pool for member in now}
         down |= {
             model

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from pdserve.control.balance import Sample
+from pdserve.control.balance import LoadSample
 from pdserve.control.gpu_memory import GpuMemory
 from pdserve.control.messages import Abort, FailedTrial, Gone, Path, RouterChoice, Stop
 from pdserve.control.requests import Rejection, Request
@@ -257,7 +257,7 @@ class ChangeLog:
 @dataclass
 class LoadHistory:
     lives: tuple[tuple[str, int], ...] = ()  # of the workers that the samples are of
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[LoadSample] = field(default_factory=list)
     moved_at: float = -math.inf
     moved_to: Role | None = None
 

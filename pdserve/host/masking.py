@@ -7,12 +7,12 @@ from dataclasses import replace
 from pdserve.host import cuda_order
 from pdserve.host.gpus import inherited_mask
 from pdserve.host.inventory import Gpu
-from pdserve.host.nvml import Card, Reading
+from pdserve.host.nvml import Card, DriverReading
 
 Device = tuple[Card, Gpu]
 
 
-def visible(reading: Reading, env: Mapping[str, str], notes: list[str]) -> list[Device]:
+def visible(reading: DriverReading, env: Mapping[str, str], notes: list[str]) -> list[Device]:
     """In the order of their ids, each with its `cuda_name`."""
     mask = inherited_mask(env)
     if not reading.cards:
@@ -44,7 +44,7 @@ def _named(device: Device, name: object) -> Device:
     return device[0], replace(device[1], cuda_name=str(name))
 
 
-def _counts_by_bus(reading: Reading, order: str | None) -> bool:
+def _counts_by_bus(reading: DriverReading, order: str | None) -> bool:
     """CUDA's default is fastest first, which leaves equal cards in the order of their buses."""
     equal = len({(card.whole.name, card.whole.memory_bytes) for card in reading.cards}) == 1
     return not reading.lost and (equal or order == "PCI_BUS_ID")
@@ -62,7 +62,7 @@ def _asked(cards: list[Card], env: Mapping[str, str]) -> list[Device] | None:
     return [known[uuid] for uuid in answer]
 
 
-def _unmasked(reading: Reading, env: Mapping[str, str], notes: list[str]) -> list[Device]:
+def _unmasked(reading: DriverReading, env: Mapping[str, str], notes: list[str]) -> list[Device]:
     """Ids follow the bus. Names are indices if at all possible, as SGLang's custom all-reduce
     cannot read a mask of UUIDs.
     """
@@ -78,7 +78,7 @@ def _unmasked(reading: Reading, env: Mapping[str, str], notes: list[str]) -> lis
 
 
 def _by_index(
-    reading: Reading, mask: list[str], env: Mapping[str, str], notes: list[str]
+    reading: DriverReading, mask: list[str], env: Mapping[str, str], notes: list[str]
 ) -> list[Device]:
     cards = reading.cards
     if not _counts_by_bus(reading, env.get("CUDA_DEVICE_ORDER")):

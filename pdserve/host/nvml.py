@@ -33,7 +33,7 @@ class Card:
 
 
 @dataclass
-class Reading:
+class DriverReading:
     driver: str | None = None
     error: str | None = None
     cuda: str | None = None
@@ -43,8 +43,8 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def read() -> Reading:
-    reading = Reading()
+def read() -> DriverReading:
+    reading = DriverReading()
     try:
         with _session():
             _read_into(reading)
@@ -126,7 +126,7 @@ def _ask(function: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-def _read_into(reading: Reading) -> None:
+def _read_into(reading: DriverReading) -> None:
     reading.driver = _ask(pynvml.nvmlSystemGetDriverVersion)
     if cuda := _ask(pynvml.nvmlSystemGetCudaDriverVersion):
         reading.cuda = f"{cuda // 1000}.{cuda % 1000 // 10}"

@@ -9,7 +9,7 @@ from pdserve.errors import UsageError
 from pdserve.host import reasons
 from pdserve.host.inventory import Inventory
 from pdserve.host.nics import nearest_nics
-from pdserve.host.placement_search import Demand, GpuGraph, Group, Search, turns
+from pdserve.host.placement_search import GpuGraph, Group, Search, WorkerDemand, turns
 from pdserve.topology.model import Role
 
 __all__ = ["NoRoomError", "Placement", "PlacementRequest", "nearest_nics", "place"]
@@ -89,9 +89,9 @@ def place(
     return {want.id: placement(want) for want in wants}
 
 
-def _demand(want: PlacementRequest) -> Demand:
+def _demand(want: PlacementRequest) -> WorkerDemand:
     peer = _PEERS.get(want.role)
-    return Demand(want.tp, (want.model, want.role), (want.model, peer) if peer else None)
+    return WorkerDemand(want.tp, (want.model, want.role), (want.model, peer) if peer else None)
 
 
 def _assign(
@@ -135,7 +135,10 @@ def _assign(
 
 
 def _apart(
-    host: GpuGraph, demands: list[Demand], free: list[int], placed: list[tuple[Demand, Group]]
+    host: GpuGraph,
+    demands: list[WorkerDemand],
+    free: list[int],
+    placed: list[tuple[WorkerDemand, Group]],
 ) -> list[Group]:
     need = sum(demand.tp for demand in demands)
     known = [card for card in free if card in host.gpus]
@@ -153,13 +156,16 @@ def _apart(
     return [next(ascending[demand]) for demand in demands]
 
 
-def _in_order(demands: list[Demand], cards: list[int]) -> Iterator[Group]:
+def _in_order(demands: list[WorkerDemand], cards: list[int]) -> Iterator[Group]:
     remaining = iter(cards)
     return (tuple(itertools.islice(remaining, demand.tp)) for demand in demands)
 
 
 def _shared(
-    host: GpuGraph, demands: list[Demand], cards: list[int], placed: list[tuple[Demand, Group]]
+    host: GpuGraph,
+    demands: list[WorkerDemand],
+    cards: list[int],
+    placed: list[tuple[WorkerDemand, Group]],
 ) -> list[Group]:
     """Each worker takes the cards with the fewest ranks, and the best of them if there is a tie."""
     load = dict.fromkeys(cards, 0) | Counter(card for _, group in placed for card in group)

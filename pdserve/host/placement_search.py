@@ -32,7 +32,7 @@ def link(one: Gpu, other: Gpu) -> Link:
     return Link.SYS if known is Link.UNKNOWN and apart else known
 
 
-class Demand(NamedTuple):
+class WorkerDemand(NamedTuple):
     """A worker as the search sees it. Equal demands can trade places."""
 
     tp: int
@@ -125,11 +125,11 @@ class GpuGraph:
         return tuple(sorted(group))
 
 
-def turns(demands: Sequence[Demand]) -> list[int]:
+def turns(demands: Sequence[WorkerDemand]) -> list[int]:
     """Widest first, so that no narrow worker splits what a wide one needs. Sides alternate, so
     that each finds a peer to sit beside.
     """
-    seen: Counter[Demand] = Counter()
+    seen: Counter[WorkerDemand] = Counter()
     keys = []
     for index, demand in enumerate(demands):
         keys.append((-demand.tp, demand.peers is None, seen[demand], index))
@@ -142,16 +142,16 @@ class Search:
     and it looks for better ones until its effort is spent.
     """
 
-    def __init__(self, host: GpuGraph, placed: Sequence[tuple[Demand, Group]]) -> None:
+    def __init__(self, host: GpuGraph, placed: Sequence[tuple[WorkerDemand, Group]]) -> None:
         self._host = host
         self._sides: defaultdict[tuple[str, str] | None, list[int]] = defaultdict(list)
         for demand, group in placed:
             self._sides[demand.side] += [card for card in group if card in host.gpus]
-        self._seen: set[frozenset[tuple[Demand, Group]]] = set()
+        self._seen: set[frozenset[tuple[WorkerDemand, Group]]] = set()
         self._best: tuple[float, list[Group]] = (math.inf, [])
         self._effort = 0
 
-    def run(self, demands: Sequence[Demand], free: Sequence[int]) -> list[Group]:
+    def run(self, demands: Sequence[WorkerDemand], free: Sequence[int]) -> list[Group]:
         """A group for each demand, in their order."""
         widths = {demand.tp for demand in demands}
         least = {tp: min(map(self._host.cost, self._host.groups(tp, free))) for tp in widths}
@@ -161,7 +161,7 @@ class Search:
         return self._best[1]
 
     def options(
-        self, demand: Demand, free: Sequence[int], given: Group = ()
+        self, demand: WorkerDemand, free: Sequence[int], given: Group = ()
     ) -> list[tuple[int, Group]]:
         """With their costs, best first. Of equals, first the one that leaves the rest closest."""
         host, peers = self._host, self._sides[demand.peers]
@@ -174,7 +174,7 @@ class Search:
         self._effort += len(ranked) * demand.tp + len(free) * (1 + (len(free) + len(peers)) // 8)
         return [(cost, group) for cost, _, group in ranked]
 
-    def occupy(self, demand: Demand, group: Group) -> None:
+    def occupy(self, demand: WorkerDemand, group: Group) -> None:
         self._sides[demand.side] += group
 
     def _descend(self, chosen: list[Group], free: list[int], cost: int) -> None:

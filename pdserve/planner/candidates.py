@@ -9,7 +9,7 @@ from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.layout import Group, Layout
 from pdserve.planner.machine import Pool
-from pdserve.planner.options import Option, Transfer, Workers
+from pdserve.planner.options import Option, TransferEstimate, Workers
 from pdserve.planner.roofline import FITTED
 from pdserve.sizing import staging
 from pdserve.sizing.fit import auto_ep, tp_problem
@@ -85,7 +85,9 @@ def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     return placed
 
 
-def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
+def _transfer(
+    shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers
+) -> TransferEstimate:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
     width = demand.kv_value_bytes(shape, pool.card.capability)
@@ -94,7 +96,7 @@ def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: W
         for side in (source, sink)
     )
     if sent is None or received is None:
-        return Transfer(None, path.name, None)
+        return TransferEstimate(None, path.name, None)
     size = received * sink.tp + (shape.state_bytes or 0)
     lanes = min(source.tp, sink.tp)
     ms = path.speed and size / lanes / (path.speed * 1e6 * _LINK_SHARE)
@@ -102,7 +104,7 @@ def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: W
         # A gather before the link and a scatter after it each read and write a rank's share.
         copied = 2 * (max(sent, size / source.tp) + received)
         ms += copied / (speeds.memory * 1e6 * FITTED.memory_share)
-    return Transfer(size, path.name, ms)
+    return TransferEstimate(size, path.name, ms)
 
 
 def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:

@@ -92,7 +92,7 @@ def _service(
 
 def _costs(option: Option, workers: Workers, tables: kernels.Kernels | None) -> Costs:
     if tables:
-        return kernels.Measured(tables, workers.tp, workers.ep)
+        return kernels.KernelCosts(tables, workers.tp, workers.ep)
     shape, demand, pool = option.shape, option.demand, option.pool
     assert pool.card.speeds
     return Roofline(

@@ -82,7 +82,7 @@ class Kernels:
         return self._known[key]
 
 
-class Measured:
+class KernelCosts:
     """`Costs` for one worker."""
 
     def __init__(self, kernels: Kernels, tp: int, ep: int) -> None:

@@ -30,7 +30,7 @@ class Workers:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class TransferEstimate:
     """Of one request's KV cache."""
 
     size: int | None
@@ -61,7 +61,7 @@ class Option:
     workers: tuple[Workers, ...]
     hosts: int = 1
     stages: int = 1  # of a pipeline across those hosts
-    transfer: Transfer | None = None
+    transfer: TransferEstimate | None = None
     estimate: Estimate | None = None
 
     @property

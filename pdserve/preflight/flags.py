@@ -26,7 +26,7 @@ class _RefusedError(Exception):
     pass
 
 
-class _Parser(argparse.ArgumentParser):
+class _FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise _RefusedError(message)
 
@@ -73,8 +73,8 @@ def _removed(table: Table, written: str) -> str | None:
     return meant[0].get("removed") if len(meant) == 1 else None
 
 
-def _parser(table: Table) -> _Parser:
-    parser = _Parser(add_help=False)
+def _parser(table: Table) -> _FlagParser:
+    parser = _FlagParser(add_help=False)
     for flag in table:
         if flag["nargs"] == 0:
             parser.add_argument(*flag["names"], action="store_true")

@@ -20,13 +20,13 @@ from typing import Any
 from pdserve.admin import wire
 from pdserve.errors import PdserveError, StartError
 from pdserve.process.spec import python_module
-from pdserve.service.runner import Runner, Start
+from pdserve.service.runner import Runner, StartOptions
 from pdserve.status.schema import Event, Status
 from pdserve.store import Store
 from pdserve.supervisor.publisher import Listener
 
 
-def launch(start: Start, store: Store, listener: Listener) -> Status:
+def launch(start: StartOptions, store: Store, listener: Listener) -> Status:
     """Returns once the deployment is ready. Call it from the main thread of a short program."""
     process = subprocess.Popen(
         python_module(__name__, store.name),

@@ -35,7 +35,7 @@ class StoppedEarlyError(StartError):
 
 
 @dataclass(frozen=True)
-class Start:
+class StartOptions:
     """All that `up` was given."""
 
     topology: Topology
@@ -60,7 +60,7 @@ class Runner:
 
     def __init__(
         self,
-        start: Start,
+        start: StartOptions,
         store: Store,
         listener: Listener = lambda _status, _events: None,
         *,

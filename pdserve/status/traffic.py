@@ -3,18 +3,18 @@
 from pydantic import BaseModel, ConfigDict
 
 
-class _Report(BaseModel):
+class _TrafficReport(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Latency(_Report):
+class Latency(_TrafficReport):
     """Estimated from the engine's histogram, so only as fine as its buckets."""
 
     p50_ms: float
     p95_ms: float
 
 
-class WorkerTraffic(_Report):
+class WorkerTraffic(_TrafficReport):
     id: str
     queued: int
     running: int
@@ -22,7 +22,7 @@ class WorkerTraffic(_Report):
     kv_use: float  # 0 to 1
 
 
-class ModelTraffic(_Report):
+class ModelTraffic(_TrafficReport):
     """None is a figure that the window holds nothing for."""
 
     name: str
@@ -38,7 +38,7 @@ class ModelTraffic(_Report):
     output_tokens_per_second: float | None = None
 
 
-class Traffic(_Report):
+class Traffic(_TrafficReport):
     seconds: float  # how far the window reaches back; 0 at the first look
     models: list[ModelTraffic]
     workers: list[WorkerTraffic]  # those that have just answered

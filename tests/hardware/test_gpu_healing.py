@@ -21,7 +21,7 @@ from pdserve import deployment as library
 from pdserve.child.simulated import memory
 from pdserve.cli import render
 from pdserve.host import cuda_order, discovery, host_file
-from pdserve.service.runner import Start
+from pdserve.service.runner import StartOptions
 from pdserve.testing import inject_fault
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,9 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda_order, "ask", lambda _: None)
     # The simulated engine has cards only with a host file, so that is read from the driver.
     monkeypatch.setattr(host_file, "read", lambda _: discovery.discover({}))
-    monkeypatch.setattr(library, "Start", lambda *given: Start(*given, host_file=tmp_path))
+    monkeypatch.setattr(
+        library, "StartOptions", lambda *given: StartOptions(*given, host_file=tmp_path)
+    )
 
     def deploy(args, **keys):
         args = f"--sim-gpu-memory {cards} --sim-kernel-cache {tmp_path / 'kernels'} {args}"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.control.balance import Sample, decide, last_window, sample
+from pdserve.control.balance import LoadSample, decide, last_window, sample
 from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
@@ -16,7 +16,9 @@ def window(prefills, decodes, prefill_work, decode_work, seconds=10):
     flow = min(1, prefills / prefill_work, decodes / decode_work)
     queue = 9 if prefills / prefill_work == flow < 1 else 0
     return [
-        Sample(at, prefills, decodes, queue, at * flow * prefill_work, flow * decode_work / decodes)
+        LoadSample(
+            at, prefills, decodes, queue, at * flow * prefill_work, flow * decode_work / decodes
+        )
         for at in range(seconds + 1)
     ]
 

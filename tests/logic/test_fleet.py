@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdserve.control import rollout
-from pdserve.control.rollout import Add, Capacity, Member, Remove, Switch
+from pdserve.control.rollout import Add, Capacity, Remove, RolloutWorker, Switch
 from pdserve.topology.model import Role
 from pdserve.topology.templates import DesiredWorker, Template
 
@@ -23,7 +23,7 @@ def wants(letters, model="m", tp=1, settings="a", pool="k"):
 def running(wanted, can_switch=False):
     cards = iter(range(100))
     return [
-        Member(
+        RolloutWorker(
             f"w{i}",
             w.template,
             tuple(next(cards) for _ in range(w.template.tp)),
@@ -68,7 +68,7 @@ def test_an_outage_that_cannot_be_avoided_is_foretold():
 
 def test_the_old_waits_for_the_new_to_serve():
     old, new = wants("x"), wants("x", settings="b")
-    joining = Member("new", new[0].template, (1,), serving=False, joining=True)
+    joining = RolloutWorker("new", new[0].template, (1,), serving=False, joining=True)
     assert rollout.next_step(new, [*running(old), joining], room(2)) is None
     assert rollout.next_step(old, [*running(old), joining], room(2)).id == "new"
 
@@ -147,7 +147,7 @@ def test_any_goal_is_reached_whatever_finishes_first(old, goals, can_switch, rng
             tp, made = step.wanted.template.tp, made + 1
             seat = gone.gpu_ids if isinstance(step, Switch) else rng.sample(sorted(step.cards), tp)
             seat = step.wanted.gpu_ids or tuple(seat)
-            members.append(Member(f"n{made}", step.wanted.template, seat, False, True))
+            members.append(RolloutWorker(f"n{made}", step.wanted.template, seat, False, True))
             assert max(Counter(card for m in members for card in m.gpu_ids).values()) == 1
     assert Counter(m.template for m in members) == Counter(want.template for want in goals[-1])
     assert {w.gpu_ids for w in goals[-1] if w.gpu_ids} <= {m.gpu_ids for m in members}

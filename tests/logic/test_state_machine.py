@@ -11,7 +11,7 @@ from world import BROKEN, World
 
 from pdserve.control import messages as m
 from pdserve.control import rebalancing, traffic
-from pdserve.control.balance import Sample
+from pdserve.control.balance import LoadSample
 from pdserve.control.messages import Stop
 from pdserve.errors import ConflictError, UsageError
 from pdserve.topology.roles import SIDES, Role
@@ -181,7 +181,7 @@ class Changing(Supervision):
         counts = [sum(unit.role is side for unit in units) for side in SIDES]
         for _ in range(3 * all(counts)):
             world.now += 1
-            sample = Sample(world.now, *counts, queue, 0, 0.1 if queue else 1)
+            sample = LoadSample(world.now, *counts, queue, 0, 0.1 if queue else 1)
             world.tell(m.LoadSampled("m", rebalancing.lives(units), sample, 1))
         world.decide(check_purity=True)
 

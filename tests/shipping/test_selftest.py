@@ -17,7 +17,7 @@ from pdserve.host.inventory import Gpu, Holder, Inventory, RdmaDevice, RdmaPort
 from pdserve.selftest import cases, chat, checks, host_checks, leftovers
 from pdserve.selftest.report import Report, Result
 from pdserve.selftest.trial import Trial
-from pdserve.service.runner import Start
+from pdserve.service.runner import StartOptions
 from pdserve.topology.document import from_document, to_document
 
 GIB = 1 << 30
@@ -119,7 +119,9 @@ def test_a_worker_that_would_compile_for_another_kind_of_card_is_a_failure(monke
 def test_a_slow_pair_is_a_failure(tmp_path, monkeypatch):
     """Simulated transfers are timed only on a host that has cards."""
     file = ROOT / "tests/hosts/nvswitch.json"
-    monkeypatch.setattr(library, "Start", lambda *given: Start(*given, host_file=file))
+    monkeypatch.setattr(
+        library, "StartOptions", lambda *given: StartOptions(*given, host_file=file)
+    )
     with (
         serve(tmp_path, args="--sim-transfer-ms 2 --chunked-prefill-size 256") as deployment,
         pytest.raises(PdserveError, match=r"prefill-0 to decode-0: its KV cache moves at"),

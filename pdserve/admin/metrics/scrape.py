@@ -72,7 +72,7 @@ async def _read(session: aiohttp.ClientSession, url: str) -> str:
         return page.decode(errors="replace")
 
 
-def sides(answers: list[Answer], model: str) -> balance.Sample | None:
+def sides(answers: list[Answer], model: str) -> balance.LoadSample | None:
     """None unless the model has a prefill and a decode that serve and have answered."""
     mine = [each for each in answers if each.model == model and each.serving]
     prefills, decodes = (

@@ -27,7 +27,7 @@ class Reading:
     at: float
     answers: list[Answer]  # without their pages
     counts: dict[tuple[str, int], _Counts]  # by worker and life
-    sides: dict[str, balance.Sample]  # by model
+    sides: dict[str, balance.LoadSample]  # by model
 
 
 def read(at: float, answers: list[Answer]) -> Reading:

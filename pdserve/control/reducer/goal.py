@@ -42,7 +42,7 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             _choose_router(state, choice)
         case m.FallShort(shortfall):
             desired.shortfall = shortfall
-        case m.Rebalance(request, model, to):
+        case m.MoveWorker(request, model, to):
             _submit(state, request)
             state.loads[model].samples, state.loads[model].moved_to = [], to
         case m.Resume(refusal):
