@@ -60,7 +60,7 @@ def trial(layout, workload, slo, args):
 async def _trial(layout, workload, slo, args):
     now = asyncio.get_running_loop().time
     workers, tasks = {}, []
-    for role, (count, tp) in layout.roles().items():
+    for role, (count, tp) in layout.every_role().items():
         words = f"--model-path m --served-model-name m --port 1 --tp-size {tp} {args}".split()
         chosen = settings.parse(words)
         chosen.mode = role

@@ -21,7 +21,7 @@ def reshaped(keys: Keys, layout: Layout, gpu_ids: Sequence[int] = ()) -> Keys:
     had = {role: keys[role] for role in map(str, Role) if role in keys}
     result = {key: value for key, value in keys.items() if key not in (*Role, "rebalance")}
     free = list(gpu_ids)
-    for role, (count, tp) in layout.roles().items():
+    for role, (count, tp) in layout.every_role().items():
         if not count:
             continue
         own = had.get(role) or _common(list(had.values()))

@@ -22,7 +22,7 @@ def keep(target: Target, summary: Summary) -> None:
         "model": target.source,
         "device": target.status.device,
         "gpu": next((card["name"] for card in summary["gpu_use"]), None),
-        **target.layout.roles(),
+        **target.layout.every_role(),
         "input_len": summary["input_tokens"] / ok,
         "output_len": summary["output_tokens"] / ok,
         "concurrency": summary["mean_in_flight"],

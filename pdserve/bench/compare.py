@@ -136,7 +136,7 @@ def outcome(entered: Sequence[Variant], workload: Workload) -> dict[str, Any]:
         {
             "name": each.name,
             "layout": str(each.layout),
-            **each.layout.roles(),
+            **each.layout.every_role(),
             "gpus": len(each.gpu_ids) or each.layout.gpus,
             "gpu_ids": each.gpu_ids,
             "error": each.error,

@@ -50,9 +50,7 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
 def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     placed = _place(pool, layout)
     split = layout.split
-    buffers = {
-        role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.groups
-    }
+    buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
     workers = tuple(
         Workers(
             role=role,
@@ -66,7 +64,7 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
                 pair for worker in placed[role] for pair in itertools.combinations(worker, 2)
             ),
         )
-        for role, (count, tp) in layout.groups.items()
+        for role, (count, tp) in layout.roles.items()
     )
     transfer = _transfer(shape, pool, demand, workers[0], workers[1]) if split else None
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
@@ -76,7 +74,7 @@ def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     """Much as `up` would place the workers, without its search for each of dozens of layouts."""
     placed: dict[Role, list[tuple[int, ...]]] = {}
     taken: set[int] = set()
-    for role, (count, tp) in sorted(layout.groups.items(), key=lambda item: -item[1][1]):
+    for role, (count, tp) in sorted(layout.roles.items(), key=lambda item: -item[1][1]):
         placed[role] = [group for group in pool.groups(tp) if taken.isdisjoint(group)][:count]
         taken.update(*placed[role])
         while len(placed[role]) < count:  # the wider workers have broken up this role's groups

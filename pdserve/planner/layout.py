@@ -37,11 +37,11 @@ class Layout(NamedTuple):
         return self.prefill.workers > 0
 
     @property
-    def groups(self) -> dict[Role, Group]:
+    def roles(self) -> dict[Role, Group]:
         """Those that have workers."""
         return {role: getattr(self, role) for role in Role if getattr(self, role).workers}
 
-    def roles(self) -> dict[str, Group]:
+    def every_role(self) -> dict[str, Group]:
         """Every role, as results store them."""
         return {role.value: getattr(self, role) for role in Role}
 
@@ -49,5 +49,5 @@ class Layout(NamedTuple):
         """As in `2 prefill + 3 decode (TP 2)`."""
         return " + ".join(
             f"{group.workers} {role}" + (f" (TP {group.tp})" if group.tp > 1 else "")
-            for role, group in self.groups.items()
+            for role, group in self.roles.items()
         )

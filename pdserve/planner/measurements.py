@@ -52,9 +52,9 @@ def _parsed(row: Any) -> Measurement:
     numbers = {name: row[name] for name in names}
     pairs = (row[role] or (0, 1) for role in Role)
     layout = Layout(*(Group(count, tp) for count, tp in pairs))
-    whole = all(type(n) is int and n > 0 for role in layout.groups.values() for n in role)
+    whole = all(type(n) is int and n > 0 for role in layout.roles.values() for n in role)
     # Which kind of worker served a request of a mixed deployment is not known.
-    unmixed = list(layout.groups) in (list(SIDES), [Role.DIRECT])
+    unmixed = list(layout.roles) in (list(SIDES), [Role.DIRECT])
     sound = all(0 < number < MAX_TOKENS for number in numbers.values())
     if not (row["format"] == 1 and whole and unmixed and sound and layout.gpus <= MAX_CARDS):
         raise ValueError

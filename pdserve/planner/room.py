@@ -51,7 +51,7 @@ def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role
     if not prefills or senders == receivers or pool.on_cpu or not staging.suits(shape):
         return 0
     memory, kind, args = pool.card.memory_bytes, pool.card.capability, demand.args
-    tp = layout.groups[role][1]
+    tp = layout.roles[role][1]
     size = staging.size(shape, role=role, card_bytes=memory, tp=tp, capability=kind, args=args)
     chunk = staging.received_chunk(
         shape, senders=senders, receivers=receivers, card_bytes=memory, capability=kind, args=args

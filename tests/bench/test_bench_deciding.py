@@ -91,7 +91,9 @@ def explore(layouts, capacity, broken=()):
     trials = []
     while step := search.next_step(layouts, trials):
         layout, rate = step.layout, step.rate or 8
-        sides = {r: g.workers * capacity[r, g.tp] for r, g in layout.roles().items() if g.workers}
+        sides = {
+            r: g.workers * capacity[r, g.tp] for r, g in layout.every_role().items() if g.workers
+        }
         short = [role for role, most in sides.items() if most < rate]
         limit = short[0] if layout.split and len(short) == 1 else None
         ran = TuningTrial(layout, rate, not short, 1, limit)

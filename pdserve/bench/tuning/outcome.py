@@ -23,7 +23,7 @@ def _standing(layout: Layout, trials: Sequence[TuningTrial]) -> dict[str, Any]:
         state = "ruled out" if search.ruled_out_by(layout, trials) else "not tried"
     return {
         "layout": str(layout),
-        **layout.roles(),
+        **layout.every_role(),
         "gpus": layout.gpus,
         "state": state,
         "trials": len(own),
