@@ -23,7 +23,7 @@ from pdserve.batch.reading import Source
 from pdserve.batch.record_store import Record, RecordStore, file_record
 from pdserve.batch.rows import RowTemplate
 from pdserve.batch.sender import Policy, Sender, sending
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.batch.throttle import Sharing
 from pdserve.batch.validation import InputError, ValidatedInput, validate
 from pdserve.errors import PdserveError
@@ -98,7 +98,7 @@ class _Task:
             return self._split(checked.rows) | counts
 
     async def _send(self, feed: Feed, checked: ValidatedInput) -> None:
-        server, sharing = Server(self._brief["url"]), Sharing("", 0)
+        server, sharing = BatchServer(self._brief["url"]), Sharing("", 0)
 
         def follow(sender: Sender) -> None:
             brief = self._brief

@@ -4,7 +4,7 @@ import collections
 import time
 
 from pdserve.batch.replies import RowReply
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 
 _NO_SUCH_THING = (404, 405, 501)
 
@@ -12,7 +12,7 @@ _NO_SUCH_THING = (404, 405, 501)
 class OutageDetector:
     """By model, since one can be down while the others of its server answer."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: BatchServer) -> None:
         self._server = server
         self._answered: set[tuple[str, str | None]] = set()  # endpoints, each with a model
         self._worked: dict[str | None, float] = collections.defaultdict(float)

@@ -16,7 +16,7 @@ from pdserve.batch.endpoints import CANARIES
 from pdserve.batch.outages import OutageDetector
 from pdserve.batch.replies import RowReply
 from pdserve.batch.rows import Chunk, RowRequest, RowResult
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.batch.throttle import Sharing, Throttle
 from pdserve.errors import PdserveError
 from pdserve.host import http
@@ -39,7 +39,11 @@ class Sender:
     """A `Lane`, on this host."""
 
     def __init__(
-        self, server: Server, session: aiohttp.ClientSession, throttle: Throttle, policy: Policy
+        self,
+        server: BatchServer,
+        session: aiohttp.ClientSession,
+        throttle: Throttle,
+        policy: Policy,
     ) -> None:
         self.throttle = throttle
         self._server = server
@@ -208,7 +212,7 @@ def _with_model(body: bytes, model: str) -> bytes:
 
 @contextlib.asynccontextmanager
 async def sending(
-    server: Server, policy: Policy, sharing: Sharing | None = None
+    server: BatchServer, policy: Policy, sharing: Sharing | None = None
 ) -> AsyncIterator[Sender]:
     async with server.session() as session:
         throttle = Throttle(server, session, policy.concurrency, sharing)

@@ -17,7 +17,7 @@ from pdserve.process import limits
 
 
 @dataclass
-class Server:
+class BatchServer:
     """Whoever knows the deployment may change the fields while a job runs."""
 
     url: str  # without `/v1`

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from pdserve.batch import codec, pacing
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.engine import loads
 from pdserve.host import http
 
@@ -32,7 +32,7 @@ class Sharing:
 class Throttle:
     def __init__(
         self,
-        server: Server,
+        server: BatchServer,
         session: aiohttp.ClientSession,
         fixed: int | None = None,
         sharing: Sharing | None = None,

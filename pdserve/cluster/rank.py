@@ -12,7 +12,7 @@ import psutil
 
 from pdserve.allocation.allocation import Allocation
 from pdserve.allocation.allocator import allocate
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.cluster.documents import Document
 from pdserve.diagnosis import scan
 from pdserve.engine import command, model
@@ -102,7 +102,7 @@ class Rank:
         self._child = child
         self._topology = allocation.topology
         url, model = allocation.url(self._id), allocation.topology.models[0].model_name
-        self.server = Server(url, model, workers=[url], models=[model])
+        self.server = BatchServer(url, model, workers=[url], models=[model])
 
     async def ended(self) -> NoReturn:
         end = await self._child.exited()

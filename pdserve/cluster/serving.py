@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NoReturn
 
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.errors import NotRunningError, PdserveError
 from pdserve.status.schema import Status
 from pdserve.status.states import DeploymentState
@@ -18,12 +18,12 @@ def models_of(status: Status) -> list[str]:
     return [model.name for model in status.models]
 
 
-def server_of(status: Status, model: str | None = None) -> Server:
+def server_of(status: Status, model: str | None = None) -> BatchServer:
     if status.state in _OVER:
         why = f": {status.error}" if status.error else ""
         raise NotRunningError(f"the deployment {status.name} is {status.state}{why}")
     served = models_of(status)
-    return Server(
+    return BatchServer(
         status.router_url,
         model or (served[0] if len(served) == 1 else None),
         os.environ.get(status.api_key_variable or ""),
@@ -33,7 +33,7 @@ def server_of(status: Status, model: str | None = None) -> Server:
     )
 
 
-async def follow(server: Server, status: Callable[[], Status]) -> NoReturn:
+async def follow(server: BatchServer, status: Callable[[], Status]) -> NoReturn:
     """Keeps the list of workers true, and raises once the deployment has ended."""
     while True:
         await asyncio.sleep(_TICK)

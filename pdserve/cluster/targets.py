@@ -9,7 +9,7 @@ from pdserve.batch.feed import Feed
 from pdserve.batch.job import Work
 from pdserve.batch.locations import printable
 from pdserve.batch.sender import Policy, sending
-from pdserve.batch.server import Server, base_url
+from pdserve.batch.server import BatchServer, base_url
 from pdserve.batch.validation import ValidatedInput
 from pdserve.errors import PdserveError, UsageError
 
@@ -40,7 +40,7 @@ class AtUrl:
         key = os.environ.get(self.key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"{self.key_variable} has a character that cannot be sent in a header")
-        server = Server(base_url(self.url), self.model, key or None)
+        server = BatchServer(base_url(self.url), self.model, key or None)
         if "@" in server.url:  # aiohttp sends the URL's own password, and refuses to send both
             server.api_key = None
         served = asyncio.run(server.introduce())

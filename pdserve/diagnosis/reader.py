@@ -24,7 +24,7 @@ class Sighting:
 
 
 @dataclass
-class Life:
+class ProcessRun:
     began: Stamp | None = None
     progress: int = 0  # the last line that shows it
     sightings: dict[object, Sighting] = field(default_factory=dict)
@@ -68,7 +68,7 @@ def _is_text(block: bytes) -> bool:
 class ScannedLog:
     def __init__(self, name: str, blocks: Iterable[bytes], skipped_lines: int = 0) -> None:
         self.name = name
-        self.lives = collections.deque([Life()], _LIVES)
+        self.lives = collections.deque([ProcessRun()], _LIVES)
         self.empty = True  # or binary
         self.zone: int | None = None  # of its local times, if it shows it
         self.dated: Stamp | None = None  # any with a year
@@ -151,7 +151,7 @@ class ScannedLog:
                 self._stamp = stamp
             if _NEW_LIFE.match(line.text):
                 self._end_traceback()
-                self.lives.append(Life(line.stamp))
+                self.lives.append(ProcessRun(line.stamp))
                 continue
             if self._traceback:
                 if self._traceback[0].takes(number, line):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pdserve.planner import room
 from pdserve.planner.demand import Demand
 from pdserve.planner.layout import Group, Layout
-from pdserve.planner.machine import Pool
+from pdserve.planner.machine import CardPool
 from pdserve.planner.options import Option, TransferEstimate, Workers
 from pdserve.planner.roofline import FITTED
 from pdserve.sizing import staging
@@ -20,7 +20,7 @@ MAX_HOSTS = 32
 _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
 
 
-def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
+def on_one_host(shape: Shape, pool: CardPool, demand: Demand) -> Iterator[Option]:
     cards = len(pool.ids)
     sizes = {
         role: [tp for tp in room.tp_sizes(pool) if room.runs(shape, pool, tp, demand, role)]
@@ -47,7 +47,7 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
     return (option for option in options if all(each.fit.fits for each in option.workers))
 
 
-def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
+def build(shape: Shape, pool: CardPool, demand: Demand, layout: Layout) -> Option:
     placed = _place(pool, layout)
     split = layout.split
     buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
@@ -70,7 +70,7 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
 
 
-def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
+def _place(pool: CardPool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     """Much as `up` would place the workers, without its search for each of dozens of layouts."""
     placed: dict[Role, list[tuple[int, ...]]] = {}
     taken: set[int] = set()
@@ -84,7 +84,7 @@ def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
 
 
 def _transfer(
-    shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers
+    shape: Shape, pool: CardPool, demand: Demand, source: Workers, sink: Workers
 ) -> TransferEstimate:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
@@ -105,7 +105,7 @@ def _transfer(
     return TransferEstimate(size, path.name, ms)
 
 
-def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:
+def on_several_hosts(shape: Shape, pool: CardPool, demand: Demand) -> Option | None:
     """The fewest hosts like this one that hold one replica: by TP if it divides, else in stages."""
     if pool.on_cpu or pool.sliced or not shape.weight_bytes:
         return None

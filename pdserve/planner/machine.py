@@ -32,7 +32,7 @@ class Interconnect:
 
 
 @dataclass(frozen=True)
-class Pool:
+class CardPool:
     """Free cards of one kind. On the CPU, its ids are slots that share the cores and the memory."""
 
     card: CardSpec
@@ -91,7 +91,7 @@ class Pool:
         return Interconnect("RDMA" if gbits else "Ethernet", (gbits or 25) / 8 / len(self.ids))
 
 
-def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[Pool]:
+def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[CardPool]:
     """Largest first. Cards that another program is using are left out."""
     kinds: dict[tuple[str, int, bool], list[Gpu]] = defaultdict(list)
     for gpu in inventory.gpus:
@@ -104,17 +104,17 @@ def gpu_pools(inventory: Inventory, *, most: int = MAX_CARDS) -> list[Pool]:
         card = CardSpec(printable(name) or "GPU", memory, None)
         if known:
             card = CardSpec(known.name, memory, known.speeds, known.switched, known.system)
-        pools.append(Pool(card, tuple(gpu.id for gpu in gpus[:most]), inventory, sliced=sliced))
+        pools.append(CardPool(card, tuple(gpu.id for gpu in gpus[:most]), inventory, sliced=sliced))
     return sorted(pools, key=lambda pool: -pool.card.memory_bytes * len(pool.ids))
 
 
-def cpu_pool(inventory: Inventory, slots: int = 1) -> Pool | None:
+def cpu_pool(inventory: Inventory, slots: int = 1) -> CardPool | None:
     if not inventory.memory_bytes:
         return None
     cores = (inventory.cpus or 1) / slots
     speeds = Speeds(memory=min(5 * cores, 80 / slots), bf16=0.05 * cores)
     card = CardSpec("CPU", inventory.memory_bytes // slots, speeds)
-    return Pool(card, tuple(range(slots)), inventory, on_cpu=True)
+    return CardPool(card, tuple(range(slots)), inventory, on_cpu=True)
 
 
 def imagined(text: str) -> Inventory:

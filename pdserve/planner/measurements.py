@@ -11,7 +11,7 @@ from pdserve import store
 from pdserve.planner import cards
 from pdserve.planner.demand import MAX_TOKENS
 from pdserve.planner.layout import Group, Layout
-from pdserve.planner.machine import MAX_CARDS, Pool
+from pdserve.planner.machine import MAX_CARDS, CardPool
 from pdserve.sizing.shape import Shape
 from pdserve.topology.roles import SIDES, Role
 
@@ -29,7 +29,7 @@ class Measurement:
     ttft_ms: float
     tpot_ms: float
 
-    def is_of(self, shape: Shape, pool: Pool) -> bool:
+    def is_of(self, shape: Shape, pool: CardPool) -> bool:
         known = cards.recognise(self.gpu or "")
         card = known.name if known else self.gpu or "CPU"
         same = self.model.rstrip("/") in (shape.source, shape.local_path)

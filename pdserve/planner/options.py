@@ -6,7 +6,7 @@ from typing import Literal
 
 from pdserve.planner.demand import Demand
 from pdserve.planner.layout import Group, Layout
-from pdserve.planner.machine import Interconnect, Pool
+from pdserve.planner.machine import CardPool, Interconnect
 from pdserve.sizing.fit import Fit
 from pdserve.sizing.shape import Shape
 from pdserve.topology.roles import Role
@@ -57,7 +57,7 @@ class Estimate:
 class Option:
     shape: Shape
     demand: Demand
-    pool: Pool
+    pool: CardPool
     workers: tuple[Workers, ...]
     hosts: int = 1
     stages: int = 1  # of a pipeline across those hosts
@@ -109,7 +109,7 @@ class Misfit:
     """A worker that cannot run, and each change that would let it."""
 
     shape: Shape
-    pool: Pool
+    pool: CardPool
     tp: int
     why: str
     remedies: tuple[str, ...] = ()

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from pdserve.host.inventory import Inventory
 from pdserve.planner import candidates, estimates, machine, roofline, room, wording
 from pdserve.planner.demand import Demand, PlanRequest
-from pdserve.planner.machine import Pool
+from pdserve.planner.machine import CardPool
 from pdserve.planner.measurements import Measurement
 from pdserve.planner.options import WITHIN_ERROR, Misfit, Option
 from pdserve.sizing.shape import Shape
-from pdserve.sizing.source import Model
+from pdserve.sizing.source import ModelShapes
 from pdserve.sizing.support import Support, support
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    model: Model
+    model: ModelShapes
     shape: Shape  # of the best option
     support: Support
     demand: Demand
     inventory: Inventory
-    pools: tuple[Pool, ...]
+    pools: tuple[CardPool, ...]
     options: tuple[Option, ...]  # best first
     misfits: tuple[Misfit, ...]
     notes: tuple[str, ...]
@@ -34,11 +34,11 @@ class Plan:
 
 
 def make_plan(
-    model: Model,
+    model: ModelShapes,
     inventory: Inventory,
     asked: PlanRequest,
     *,
-    pools: Sequence[Pool] | None = None,
+    pools: Sequence[CardPool] | None = None,
     measured: Sequence[Measurement] = (),
     use_kernels: bool = False,
 ) -> Plan:
@@ -121,7 +121,7 @@ def _rank(option: Option) -> tuple[float, ...]:
     return (place, 0, -figures.goodput / margin, option.gpus)
 
 
-def _unknowns(shape: Shape, inventory: Inventory, pools: Sequence[Pool]) -> Iterator[str]:
+def _unknowns(shape: Shape, inventory: Inventory, pools: Sequence[CardPool]) -> Iterator[str]:
     if busy := [str(gpu.id) for gpu in inventory.gpus if gpu.busy]:
         yield f"Left out as in use by another program: GPU {', '.join(busy)}."
     if silent := [str(gpu.id) for gpu in inventory.gpus if not gpu.memory_bytes]:

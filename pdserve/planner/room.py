@@ -7,7 +7,7 @@ from pdserve.engine import cpu
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
 from pdserve.planner.layout import Layout
-from pdserve.planner.machine import Pool
+from pdserve.planner.machine import CardPool
 from pdserve.planner.options import Misfit
 from pdserve.sizing import resolution, staging
 from pdserve.sizing.fit import Fit, fit, pool_bytes_per_token, tp_problem, value_bytes
@@ -21,7 +21,7 @@ _SHORTEST_CONTEXT = 512
 
 
 def room(
-    shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT, buffer: int = 0
+    shape: Shape, pool: CardPool, tp: int, demand: Demand, role: Role = Role.DIRECT, buffer: int = 0
 ) -> Fit:
     """`fits` is true only with a KV cache that holds one whole context. `buffer` is for staging."""
     card = pool.card
@@ -45,7 +45,7 @@ def room(
     return dataclasses.replace(found, fits=found.fits and found.kv_tokens >= demand.context)
 
 
-def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role: Role) -> int:
+def staging_bytes(shape: Shape, pool: CardPool, demand: Demand, layout: Layout, role: Role) -> int:
     """On each card of a role's workers. 0 unless the layout is a split that needs staging."""
     (prefills, senders), (_, receivers) = layout.prefill, layout.decode
     if not prefills or senders == receivers or pool.on_cpu or not staging.suits(shape):
@@ -59,20 +59,20 @@ def staging_bytes(shape: Shape, pool: Pool, demand: Demand, layout: Layout, role
     return max(size or 0, chunk if role is Role.DECODE else 0)
 
 
-def runs(shape: Shape, pool: Pool, tp: int, demand: Demand, role: Role = Role.DIRECT) -> bool:
+def runs(shape: Shape, pool: CardPool, tp: int, demand: Demand, role: Role = Role.DIRECT) -> bool:
     return not _problem(shape, pool, tp, demand) and bool(room(shape, pool, tp, demand, role).fits)
 
 
-def _problem(shape: Shape, pool: Pool, tp: int, demand: Demand) -> str | None:
+def _problem(shape: Shape, pool: CardPool, tp: int, demand: Demand) -> str | None:
     return card_problem(shape, pool.card.capability, demand.quantization) or tp_problem(shape, tp)
 
 
-def tp_sizes(pool: Pool) -> list[int]:
+def tp_sizes(pool: CardPool) -> list[int]:
     most = 1 if pool.on_cpu or pool.sliced else len(pool.ids)
     return [tp for tp in TP_SIZES if tp <= most]
 
 
-def misfit(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Misfit:
+def misfit(shape: Shape, pool: CardPool, tp: int, demand: Demand) -> Misfit:
     if problem := _problem(shape, pool, tp, demand):
         return Misfit(shape=shape, pool=pool, tp=tp, why=problem)
     found, where = room(shape, pool, tp, demand), "" if pool.on_cpu or tp == 1 else " a card"
@@ -90,7 +90,7 @@ def misfit(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Misfit:
     return Misfit(shape=shape, pool=pool, tp=tp, why=why, remedies=remedies, too_small=True)
 
 
-def _remedies(shape: Shape, pool: Pool, tp: int, demand: Demand) -> Iterator[str]:
+def _remedies(shape: Shape, pool: CardPool, tp: int, demand: Demand) -> Iterator[str]:
     """Each is tried before it is offered."""
 
     def helps(**changes: object) -> bool:

@@ -8,7 +8,7 @@ from pdserve.planner import kernels, machine, measurements
 from pdserve.planner.demand import PlanRequest
 from pdserve.planner.layout import Layout
 from pdserve.planner.plan import make_plan
-from pdserve.sizing.source import Model, read_shape
+from pdserve.sizing.source import ModelShapes, read_shape
 
 
 def best_layouts(
@@ -35,7 +35,7 @@ def best_layouts(
     else:
         pools = list(filter(None, [machine.cpu_pool(inventory, gpus)]))
     plan = make_plan(
-        Model((shape,), {}),
+        ModelShapes((shape,), {}),
         inventory,
         PlanRequest(input_len=input_len, output_len=output_len, slo=slo),
         pools=pools,

@@ -2,11 +2,11 @@
 
 from pdserve.planner import units
 from pdserve.planner.demand import Demand
-from pdserve.planner.machine import Pool
+from pdserve.planner.machine import CardPool
 from pdserve.planner.options import Estimate, Misfit, Option
 
 
-def pool(pool: Pool) -> str:
+def pool(pool: CardPool) -> str:
     memory, count = units.size(pool.card.memory_bytes), len(pool.ids)
     if pool.on_cpu:
         return f"the CPU ({pool.inventory.cpus or 'unknown'} cores, {memory})"

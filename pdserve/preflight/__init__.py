@@ -1,9 +1,9 @@
 """Finds, before any weights load, the faults that can be known beforehand."""
 
 from pdserve.findings import Finding
-from pdserve.preflight.subject import Launch, Subject
+from pdserve.preflight.subject import ModelLaunch, Subject
 
-__all__ = ["Launch", "Subject", "check"]
+__all__ = ["ModelLaunch", "Subject", "check"]
 
 
 def check(subject: Subject) -> list[Finding]:

@@ -7,13 +7,13 @@ from pdserve.diagnosis.catalogue import finding
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Gpu, Inventory
 from pdserve.preflight.subject import Subject
-from pdserve.preflight.workers import Worker, size
+from pdserve.preflight.workers import CheckedWorker, size
 from pdserve.topology.model import Role
 
 LITTLE_SHM = 1 << 30
 
 
-def check(subject: Subject, workers: list[Worker]) -> Iterator[Finding]:
+def check(subject: Subject, workers: list[CheckedWorker]) -> Iterator[Finding]:
     inventory = subject.inventory
     yield from faults(inventory)
     if not inventory.gpus:
@@ -22,7 +22,7 @@ def check(subject: Subject, workers: list[Worker]) -> Iterator[Finding]:
                 "no-gpu", "\n".join(("the topology has `device: cuda`", *inventory.notes))
             )
         return
-    users: dict[int, list[Worker]] = collections.defaultdict(list)
+    users: dict[int, list[CheckedWorker]] = collections.defaultdict(list)
     for worker in workers:
         if absent := set(worker.gpu_ids) - {gpu.id for gpu in worker.gpus}:
             count = len(inventory.gpus)
@@ -62,7 +62,7 @@ def in_use(gpu: Gpu) -> str:
     return f"GPU {gpu.id} has {size(gpu.used_bytes)} of {size(gpu.memory_bytes)} in use by {by}"
 
 
-def _group(worker: Worker) -> Iterator[Finding]:
+def _group(worker: CheckedWorker) -> Iterator[Finding]:
     if any(gpu.mig for gpu in worker.gpus):
         if worker.tp > 1:
             yield finding("mig", f"{worker.id} has tp {worker.tp} on MIG instances")

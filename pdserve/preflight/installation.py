@@ -10,8 +10,8 @@ from pdserve.findings import Finding, Severity
 from pdserve.host.extras import install_command
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import toolchain
-from pdserve.preflight.subject import Launch, Subject
-from pdserve.preflight.workers import Worker, one_of_each_role
+from pdserve.preflight.subject import ModelLaunch, Subject
+from pdserve.preflight.workers import CheckedWorker, one_of_each_role
 from pdserve.process import limits
 from pdserve.topology.model import Role
 
@@ -20,7 +20,7 @@ _OTHER_PACKAGES = ("PYTHONPATH", "PYTHONHOME")
 _FEW_FILES = 8192
 
 
-def check(subject: Subject, launch: Launch, team: list[Worker]) -> Iterator[Finding]:
+def check(subject: Subject, launch: ModelLaunch, team: list[CheckedWorker]) -> Iterator[Finding]:
     topology = launch.topology
     on_cpu = topology.device == "cpu"
     if any(name in topology.env_for(w.role) for w in team for name in _OTHER_PACKAGES):
@@ -109,7 +109,7 @@ def driver(inventory: Inventory, env: Mapping[str, str] = os.environ) -> Iterato
     yield finding("driver", evidence, fix=fix)
 
 
-def _backend(launch: Launch, worker: Worker) -> Iterator[Finding]:
+def _backend(launch: ModelLaunch, worker: CheckedWorker) -> Iterator[Finding]:
     backend = launch.backend
     error = inspection.import_error(backend, worker.env)
     if error and f"No module named '{backend}'" in error:

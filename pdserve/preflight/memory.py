@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pdserve.diagnosis.catalogue import finding
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Inventory
-from pdserve.preflight.workers import Worker, size
+from pdserve.preflight.workers import CheckedWorker, size
 from pdserve.sizing import capability, fit, resolution, staging
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
@@ -21,7 +21,7 @@ _OTHER_BACKUPS = (
 )
 
 
-def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[Finding]:
+def check(inventory: Inventory, loads: list[tuple[CheckedWorker, Shape]]) -> Iterator[Finding]:
     on_card: dict[int, list[tuple[str, int]]] = collections.defaultdict(list)
     free: dict[int, float] = collections.defaultdict(lambda: 1.0)  # the part left by neighbours
     in_ram = pinned = 0
@@ -77,7 +77,7 @@ def check(inventory: Inventory, loads: list[tuple[Worker, Shape]]) -> Iterator[F
         )
 
 
-def _pinned(worker: Worker, shape: Shape, room: fit.Fit, pool: float | None) -> int:
+def _pinned(worker: CheckedWorker, shape: Shape, room: fit.Fit, pool: float | None) -> int:
     """A decode's host pool for retractions: a fifth of its KV pool, or one whole context."""
     plain = not (shape.mla or shape.state_layers) and worker.flag(*_OTHER_BACKUPS) is None
     if worker.role is not Role.DECODE or worker.flag(_BACKUP) == "cpu_tensor" or not plain:
@@ -94,14 +94,14 @@ def _smallest(inventory: Inventory) -> int:
     return min(gpu.memory_bytes for gpu in inventory.gpus if gpu.memory_bytes)
 
 
-def _fraction(worker: Worker, shape: Shape, inventory: Inventory) -> float:
+def _fraction(worker: CheckedWorker, shape: Shape, inventory: Inventory) -> float:
     card, args = _smallest(inventory), worker.process.argv
     return resolution.mem_fraction(
         shape, role=worker.role, card_bytes=card, tp=worker.tp, args=args
     )
 
 
-def _no_room_to_stage(worker: Worker, shape: Shape, inventory: Inventory) -> Finding | None:
+def _no_room_to_stage(worker: CheckedWorker, shape: Shape, inventory: Inventory) -> Finding | None:
     if not worker.is_on(staging.VARIABLE):
         return None
     role, tp, args, smallest = worker.role, worker.tp, worker.process.argv, _smallest(inventory)
@@ -122,7 +122,7 @@ def _no_room_to_stage(worker: Worker, shape: Shape, inventory: Inventory) -> Fin
     )
 
 
-def _fit(worker: Worker, shape: Shape, card: int, fraction: float) -> fit.Fit:
+def _fit(worker: CheckedWorker, shape: Shape, card: int, fraction: float) -> fit.Fit:
     kind = capability.of(worker.gpus[0].name)
     return fit.fit(
         shape,
@@ -135,7 +135,7 @@ def _fit(worker: Worker, shape: Shape, card: int, fraction: float) -> fit.Fit:
     )
 
 
-def _too_large(worker: Worker, room: fit.Fit, card: int, shared: bool) -> Finding:
+def _too_large(worker: CheckedWorker, room: fit.Fit, card: int, shared: bool) -> Finding:
     weights = room.weight_bytes_per_card or 0
     certain = weights > _MARGIN * room.usable_bytes
     fix = None

@@ -8,8 +8,8 @@ from pdserve.diagnosis.catalogue import finding
 from pdserve.errors import PdserveError
 from pdserve.findings import Finding, Severity
 from pdserve.preflight import memory
-from pdserve.preflight.subject import Launch, Subject
-from pdserve.preflight.workers import Worker, one_of_each_role, size
+from pdserve.preflight.subject import ModelLaunch, Subject
+from pdserve.preflight.workers import CheckedWorker, one_of_each_role, size
 from pdserve.sizing import cache, capability, errors, fit, source, support
 from pdserve.sizing.shape import Shape
 from pdserve.topology import reserved
@@ -19,8 +19,10 @@ _HUB_TIMEOUT = 5
 _OVERRIDES = ("--json-model-override-args", "--decrypted-config-file")
 
 
-def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterator[Finding]:
-    loads: list[tuple[Worker, Shape]] = []
+def check(
+    subject: Subject, teams: list[tuple[ModelLaunch, list[CheckedWorker]]]
+) -> Iterator[Finding]:
+    loads: list[tuple[CheckedWorker, Shape]] = []
     downloads: dict[Path, dict[str, int]] = {}
     for launch, team in teams:
         if not (shape := (yield from _read(subject, launch, team[0]))):
@@ -52,7 +54,7 @@ def check(subject: Subject, teams: list[tuple[Launch, list[Worker]]]) -> Iterato
 
 
 def _read(
-    subject: Subject, launch: Launch, worker: Worker
+    subject: Subject, launch: ModelLaunch, worker: CheckedWorker
 ) -> Generator[Finding, None, Shape | None]:
     topology = launch.topology
     model = launch.model_folder or topology.model_path
@@ -80,7 +82,7 @@ def _read(
     return None
 
 
-def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
+def _division(shape: Shape, worker: CheckedWorker) -> Iterator[Finding]:
     ep: int | None = int(worker.number(*reserved.EP_FLAGS) or 1) or 1
     if "--ep-size" in worker.process.unresolved:
         ep = None  # it will be chosen to suit the model
@@ -101,7 +103,7 @@ def _division(shape: Shape, worker: Worker) -> Iterator[Finding]:
         )
 
 
-def _format(shape: Shape, team: list[Worker]) -> Iterator[Finding]:
+def _format(shape: Shape, team: list[CheckedWorker]) -> Iterator[Finding]:
     for worker, gpu in ((each, gpu) for each in team for gpu in each.gpus):
         asked = worker.flag("--quantization")
         why = support.card_problem(shape, capability.of(gpu.name), asked)
@@ -115,7 +117,7 @@ def _format(shape: Shape, team: list[Worker]) -> Iterator[Finding]:
             return
 
 
-def _context(shape: Shape, worker: Worker) -> Iterator[Finding]:
+def _context(shape: Shape, worker: CheckedWorker) -> Iterator[Finding]:
     asked = worker.number("--context-length")
     allowed = worker.is_on("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
     if asked and shape.context and asked > shape.context and not allowed:

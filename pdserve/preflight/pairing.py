@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pdserve.diagnosis.catalogue import finding
 from pdserve.engine import kv_layout, shapes
 from pdserve.findings import Finding, Severity
-from pdserve.preflight.subject import Launch
-from pdserve.preflight.workers import Worker
+from pdserve.preflight.subject import ModelLaunch
+from pdserve.preflight.workers import CheckedWorker
 from pdserve.topology.model import Role
 
 
-def check(launch: Launch, team: list[Worker]) -> Iterator[Finding]:
+def check(launch: ModelLaunch, team: list[CheckedWorker]) -> Iterator[Finding]:
     by_role = {worker.role: worker for worker in team}
     prefill, decode = by_role.get(Role.PREFILL), by_role.get(Role.DECODE)
     if not (prefill and decode):
@@ -33,7 +33,7 @@ def check(launch: Launch, team: list[Worker]) -> Iterator[Finding]:
         )
 
 
-def _unequal(launch: Launch, pair: list[Worker], sizes: str) -> Iterator[Finding]:
+def _unequal(launch: ModelLaunch, pair: list[CheckedWorker], sizes: str) -> Iterator[Finding]:
     """Mooncake and NIXL divide the cache alike."""
     staged = [worker.role for worker in pair if kv_layout.is_staged(worker.env)]
     shape = shapes.of(launch.model_folder)

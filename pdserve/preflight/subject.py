@@ -10,7 +10,7 @@ from pdserve.topology.model import SingleNodeTopology
 
 
 @dataclass(frozen=True)
-class Launch:
+class ModelLaunch:
     """One model. A worker's argv and environment are the truth, not the keys that led to them."""
 
     topology: SingleNodeTopology  # placed, and with `ib_device: auto` only if there is no NIC
@@ -23,7 +23,7 @@ class Launch:
 class Subject:
     inventory: Inventory
     local: bool = True  # False: another host's, so nothing about this machine is judged
-    models: tuple[Launch, ...] = ()  # with none, the host alone is judged
+    models: tuple[ModelLaunch, ...] = ()  # with none, the host alone is judged
     ports: tuple[tuple[str, int, str, str], ...] = ()  # host, port, its user, the key that sets it
     own_gpus: Collection[int] = ()  # held by our own running workers
     waive: Collection[str] = ()

@@ -7,15 +7,17 @@ from pdserve.diagnosis.catalogue import finding
 from pdserve.engine import mooncake
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Gpu, Inventory, Link, RdmaDevice
-from pdserve.preflight.subject import Launch
-from pdserve.preflight.workers import Worker, size
+from pdserve.preflight.subject import ModelLaunch
+from pdserve.preflight.workers import CheckedWorker, size
 from pdserve.topology.model import Role
 
 _NEAR = (Link.PIX, Link.PXB)
 _LITTLE_MEMLOCK = 1 << 30
 
 
-def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[Finding]:
+def check(
+    inventory: Inventory, launch: ModelLaunch, team: list[CheckedWorker]
+) -> Iterator[Finding]:
     topology = launch.topology
     team = [worker for worker in team if worker.role is not Role.DIRECT]
     if not team:
@@ -50,12 +52,12 @@ def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[
             yield from _distance(gpu, named.get(gpu.id, ()), present)
 
 
-def _avoids_rdma(worker: Worker) -> bool:
+def _avoids_rdma(worker: CheckedWorker) -> bool:
     flag = worker.flag("--disaggregation-transfer-backend")
     return flag == "mooncake_tcp" or "MC_FORCE_TCP" in worker.env or mooncake.NVLINK in worker.env
 
 
-def _uses_peermem(worker: Worker) -> bool:
+def _uses_peermem(worker: CheckedWorker) -> bool:
     return worker.env.get("WITH_NVIDIA_PEERMEM", "1").lower() in ("1", "on", "true", "yes")
 
 

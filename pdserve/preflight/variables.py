@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from pdserve.diagnosis.catalogue import finding
 from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Inventory
-from pdserve.preflight.subject import Launch
-from pdserve.preflight.workers import Worker, one_of_each_role
+from pdserve.preflight.subject import ModelLaunch
+from pdserve.preflight.workers import CheckedWorker, one_of_each_role
 from pdserve.topology.model import Role
 
 Env = Mapping[str, str]
 
 
-def check(inventory: Inventory, launch: Launch, team: list[Worker]) -> Iterator[Finding]:
+def check(
+    inventory: Inventory, launch: ModelLaunch, team: list[CheckedWorker]
+) -> Iterator[Finding]:
     on_cuda = launch.topology.device == "cuda"
     for worker in one_of_each_role(team):
         env = worker.env

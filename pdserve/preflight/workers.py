@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pdserve.host.inventory import Gpu
-from pdserve.preflight.subject import Launch, Subject
+from pdserve.preflight.subject import ModelLaunch, Subject
 from pdserve.process.spec import ProcessSpec
 from pdserve.topology import reserved
 from pdserve.topology.model import Role
 
 
 @dataclass(frozen=True)
-class Worker:
+class CheckedWorker:
     id: str
     role: Role
     gpu_ids: tuple[int, ...]
@@ -41,7 +41,7 @@ class Worker:
         return self.env.get(variable, default).lower() in ("1", "true", "yes", "y")
 
 
-def of(subject: Subject, launch: Launch) -> list[Worker]:
+def of(subject: Subject, launch: ModelLaunch) -> list[CheckedWorker]:
     """None for the simulated engine, which needs no model, GPU or backend."""
     if launch.topology.engine == "simulated":
         return []
@@ -52,11 +52,11 @@ def of(subject: Subject, launch: Launch) -> list[Worker]:
         process = launch.processes[spec.worker_id]
         env = process.environment() if subject.local else process.env
         gpus = tuple(by_id[id_] for id_ in spec.gpu_ids if id_ in by_id)
-        found.append(Worker(process.id, spec.role, spec.gpu_ids, gpus, process, env))
+        found.append(CheckedWorker(process.id, spec.role, spec.gpu_ids, gpus, process, env))
     return found
 
 
-def one_of_each_role(workers: list[Worker]) -> list[Worker]:
+def one_of_each_role(workers: list[CheckedWorker]) -> list[CheckedWorker]:
     return list({worker.role: worker for worker in reversed(workers)}.values())[::-1]
 
 

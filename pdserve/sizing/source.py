@@ -29,7 +29,7 @@ _NAME_ONE = "Name a hub id such as Qwen/Qwen3-8B, a folder, a config.json or a G
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShapes:
     variants: tuple[Shape, ...]  # one, or each GGUF quantisation from the smallest up
     projectors: Mapping[str, int | None]  # bytes by file
 
@@ -60,7 +60,7 @@ def read_model(
     env: Mapping[str, str] = os.environ,
     timeout: float = 20,
     quick: bool = False,
-) -> Model:
+) -> ModelShapes:
     model = model.strip()
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 - neither raises
     if model and os.path.exists(path):  # noqa: PTH110
@@ -76,7 +76,7 @@ def read_model(
     return dataclasses.replace(found, variants=variants)
 
 
-def _local(path: Path, quick: bool) -> Model:
+def _local(path: Path, quick: bool) -> ModelShapes:
     if path.is_dir():
         return _read(repository.folder(path, str(path)), quick=quick)
     files = repository.folder(path.parent, str(path.parent), depth=0)
@@ -103,7 +103,7 @@ def _remote(
     env: Mapping[str, str],
     timeout: float,
     quick: bool,
-) -> Model:
+) -> ModelShapes:
     snapshot = cache.snapshot(name, revision, env)
     cached = repository.folder(snapshot, name) if snapshot else None
     if cached and not (_CONFIG in cached.sizes or gguf_files.quantisations(cached.sizes)):
@@ -132,7 +132,7 @@ def _remote(
     return found if whole else dataclasses.replace(found, variants=unknown)
 
 
-def _read(files: Repository, *, quick: bool, chosen: str | None = None) -> Model:
+def _read(files: Repository, *, quick: bool, chosen: str | None = None) -> ModelShapes:
     """`chosen` is a GGUF file, or the label of a quantisation."""
     quantisations = gguf_files.quantisations(files.sizes)
     if chosen:
@@ -163,7 +163,7 @@ def _read(files: Repository, *, quick: bool, chosen: str | None = None) -> Model
     )
 
 
-def _gguf(files: Repository, quantisations: list[tuple[str, ...]]) -> Model:
+def _gguf(files: Repository, quantisations: list[tuple[str, ...]]) -> ModelShapes:
     if not (shapes := list(gguf.read(files, quantisations))):
         raise UnreadableModelError(
             f"cannot read {files.name}: no GGUF file there holds a language model's weights\n  "
@@ -172,9 +172,9 @@ def _gguf(files: Repository, quantisations: list[tuple[str, ...]]) -> Model:
     return _finish(files, sorted(shapes, key=lambda shape: shape.weight_bytes or 0))
 
 
-def _finish(files: Repository, shapes: list[Shape]) -> Model:
+def _finish(files: Repository, shapes: list[Shape]) -> ModelShapes:
     beside = filter(gguf_files.is_projector, files.sizes if shapes[0].gguf_files else ())
-    return Model(
+    return ModelShapes(
         tuple(
             dataclasses.replace(shape, gated=files.gated, notes=tuple(files.notes))
             for shape in shapes

@@ -18,7 +18,7 @@ from pdserve.batch.feed import Feed
 from pdserve.batch.locations import Location, StoreError
 from pdserve.batch.reading import Source
 from pdserve.batch.sender import Policy, sending
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.batch.validation import validate
 from pdserve.cluster.targets import AtUrl
 from pdserve.errors import PdserveError, UsageError
@@ -263,7 +263,7 @@ def test_a_chunk_that_cannot_be_stored_ends_the_job_for_every_lane(tmp_path, scr
     checked = validate(Source(Location.at(str(write_rows(tmp_path / "in.jsonl", 2)))))
 
     async def run(feed):
-        async with sending(Server(scripted.url), QUICK) as sender:
+        async with sending(BatchServer(scripted.url), QUICK) as sender:
             ends = feed.completed(), feed.through(sender)
             return await asyncio.gather(*ends, return_exceptions=True)
 
@@ -295,7 +295,7 @@ def test_a_cancelled_lane_stores_its_chunk_and_stays_cancelled(tmp_path, scripte
     )
 
     async def run(feed):
-        async with sending(Server(scripted.url), QUICK) as sender:
+        async with sending(BatchServer(scripted.url), QUICK) as sender:
             lane = asyncio.create_task(feed.through(sender))
             await asyncio.to_thread(storing.wait, 60)
             lane.cancel()

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from pdserve.admin.metrics import window
-from pdserve.admin.metrics.scrape import Answer
+from pdserve.admin.metrics.scrape import ScrapeResult
 from pdserve.status.load import Load
 from pdserve.topology.model import Role
 
@@ -22,7 +22,7 @@ def answer(role, *, life=1, requests=0, slow=0, **load):
         ),
     ]
     load = Load(**{"beat": 0, "work": 0, "running": 0, "queued": 0, "sending": 0} | load)
-    return Answer(role, life, "m", Role(role), True, "\n".join(lines), load)
+    return ScrapeResult(role, life, "m", Role(role), True, "\n".join(lines), load)
 
 
 def figures(*rounds):
@@ -66,7 +66,7 @@ def test_the_bottleneck(prefill, decode, side):
 
 
 def test_a_side_that_does_not_answer_gets_no_verdict():
-    silent = Answer("decode", 1, "m", Role.DECODE, True)
+    silent = ScrapeResult("decode", 1, "m", Role.DECODE, True)
     rounds = [answer("prefill", queued=9), answer("decode")], [answer("prefill", queued=9), silent]
     assert (figures(*rounds).verdict, figures(*rounds).bottleneck) == ("No verdict", None)
 

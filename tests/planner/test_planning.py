@@ -27,7 +27,7 @@ from pdserve.planner.machine import imagined
 from pdserve.planner.plan import make_plan
 from pdserve.planner.report import report
 from pdserve.planner.shortlist import best_layouts
-from pdserve.sizing.source import Model, read_model
+from pdserve.sizing.source import ModelShapes, read_model
 
 HOSTS = {path.stem: host_file.read(path) for path in sorted((ROOT / "tests/hosts").glob("*.json"))}
 CPU = Inventory(cpus=8, memory_bytes=64 << 30)
@@ -39,7 +39,7 @@ def plan(name, host="8xH100", *, measured=(), use_kernels=False, **asked):
     shape = dataclasses.replace(shape, source="org/model", configs={"config.json": {}})
     inventory = imagined(host) if isinstance(host, str) else host
     return make_plan(
-        Model((shape,), {}),
+        ModelShapes((shape,), {}),
         inventory,
         PlanRequest(**asked),
         measured=measured,

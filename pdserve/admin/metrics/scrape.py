@@ -24,7 +24,7 @@ _UP = (State.PROVING, State.READY, State.DRAINING)
 
 
 @dataclass
-class Answer:
+class ScrapeResult:
     """Of one process. What it did not give in time is None."""
 
     id: str
@@ -36,15 +36,15 @@ class Answer:
     load: Load | None = None
 
 
-async def scrape(loop: Loop, *, router: bool) -> list[Answer]:
+async def scrape(loop: Loop, *, router: bool) -> list[ScrapeResult]:
     """It takes `PATIENCE` at most, whatever state the processes are in."""
     units = [*loop.observed.workers, *([loop.observed.router] if router else [])]
     async with http.local_session() as session:
         return await asyncio.gather(*(_ask(session, unit, loop) for unit in units))
 
 
-async def _ask(session: aiohttp.ClientSession, unit: Unit, loop: Loop) -> Answer:
-    answer = Answer(unit.id, unit.life, unit.model, unit.role, unit.state is State.READY)
+async def _ask(session: aiohttp.ClientSession, unit: Unit, loop: Loop) -> ScrapeResult:
+    answer = ScrapeResult(unit.id, unit.life, unit.model, unit.role, unit.state is State.READY)
     if unit.state not in _UP:
         return answer
     with contextlib.suppress(*http.FAILURES):
@@ -72,7 +72,7 @@ async def _read(session: aiohttp.ClientSession, url: str) -> str:
         return page.decode(errors="replace")
 
 
-def sides(answers: list[Answer], model: str) -> balance.LoadSample | None:
+def sides(answers: list[ScrapeResult], model: str) -> balance.LoadSample | None:
     """None unless the model has a prefill and a decode that serve and have answered."""
     mine = [each for each in answers if each.model == model and each.serving]
     prefills, decodes = (

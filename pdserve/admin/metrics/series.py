@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from pdserve._version import __version__
 from pdserve.admin.metrics import exposition, scrape
-from pdserve.admin.metrics.scrape import Answer
+from pdserve.admin.metrics.scrape import ScrapeResult
 from pdserve.control import balance
 from pdserve.status.schema import Status
 from pdserve.status.states import DeploymentState, State
@@ -32,7 +32,7 @@ OWN = {
 _Put = Callable[[str, Mapping[str, object], float], None]
 
 
-def page(status: Status, answers: list[Answer], lost: Mapping[int, bool]) -> str:
+def page(status: Status, answers: list[ScrapeResult], lost: Mapping[int, bool]) -> str:
     """`lost` has an entry for each GPU."""
     made = exposition.Page()
     families = {
@@ -76,7 +76,7 @@ def _deployment(put: _Put, status: Status) -> None:
     put("changes_pending", {}, len(status.changes))
 
 
-def _models(put: _Put, status: Status, answers: list[Answer]) -> None:
+def _models(put: _Put, status: Status, answers: list[ScrapeResult]) -> None:
     models = {worker.id: worker.model for worker in status.workers}
     for pair in status.pairs:
         if pair.ok is not None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pdserve.admin.metrics import exposition, scrape
-from pdserve.admin.metrics.scrape import Answer
+from pdserve.admin.metrics.scrape import ScrapeResult
 from pdserve.control import balance
 from pdserve.status.traffic import Latency, ModelTraffic, Traffic, WorkerTraffic
 from pdserve.topology.model import Role
@@ -25,12 +25,12 @@ _Counts = dict[tuple[str, float], float]  # by what is counted, and a bucket's b
 @dataclass(frozen=True)
 class Reading:
     at: float
-    answers: list[Answer]  # without their pages
+    answers: list[ScrapeResult]  # without their pages
     counts: dict[tuple[str, int], _Counts]  # by worker and life
     sides: dict[str, balance.LoadSample]  # by model
 
 
-def read(at: float, answers: list[Answer]) -> Reading:
+def read(at: float, answers: list[ScrapeResult]) -> Reading:
     counts = {(a.id, a.life): _counts(a.page, a.role) for a in answers if a.page is not None}
     found = {model: scrape.sides(answers, model) for model in {a.model for a in answers}}
     sides = {model: replace(sample, at=at) for model, sample in found.items() if sample}

@@ -11,7 +11,7 @@ from typing import Any
 
 from pdserve.allocation.allocation import Allocation
 from pdserve.findings import Finding, Severity
-from pdserve.preflight import Launch, Subject
+from pdserve.preflight import ModelLaunch, Subject
 from pdserve.process.handle import Child
 from pdserve.process.spec import ProcessSpec, python_module
 from pdserve.store import Store
@@ -27,7 +27,7 @@ def subject(allocation: Allocation, ids: Collection[str]) -> Subject:
     }
     pools = {allocation.workers[id_].template.pool for id_ in ids}
 
-    def launch(model: SingleNodeTopology) -> Launch:
+    def launch(model: SingleNodeTopology) -> ModelLaunch:
         kin = [w for w in allocation.workers.values() if w.template.model == model.model_name]
         new = [w.spec for w in kin if w.spec.worker_id in ids]
         roles = {spec.role for spec in new}
@@ -36,7 +36,7 @@ def subject(allocation: Allocation, ids: Collection[str]) -> Subject:
             f"{role}_workers": tuple(spec for spec in specs if spec.role is role) for role in Role
         }
         processes = {spec.worker_id: allocation.process(spec.worker_id) for spec in specs}
-        return Launch(
+        return ModelLaunch(
             replace(model, **placed),
             allocation.workers[new[-1].worker_id].launch.backend,
             processes,
