@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 
+from pdserve.engine import loads
 from pdserve.host import http
 from pdserve.status.load import Load
 
@@ -73,27 +74,18 @@ class WorkerClient:
                 raise http.RefusedError(500, "the engine aborted a chat")
 
     async def load(self) -> Load:
-        ranks = (await self._get("/v1/loads"))["loads"]
-
-        def total(section: str, *keys: str) -> int:
-            return sum((rank.get(section) or {}).get(key, 0) for rank in ranks for key in keys)
-
-        def mean(key: str) -> float:
-            return float(sum(rank.get(key) or 0 for rank in ranks) / max(1, len(ranks)))
-
-        prefilled = sum(rank.get("total_prefill_uncached_tokens", 0) for rank in ranks)
-        decoded = sum((rank.get("decode_moments") or [0])[0] for rank in ranks)
+        ranks = loads.parse(await self._get(loads.PATH))
+        count = max(1, len(ranks))
         return Load(
-            beat=min((rank["timestamp"] for rank in ranks), default=None),
-            work=prefilled + decoded,
-            running=sum(rank.get("num_running_reqs", 0) for rank in ranks),
-            queued=total("queues", "waiting", "retracted")
-            + total("disaggregation", "decode_prealloc_queue_reqs"),
-            sending=total("disaggregation", "prefill_inflight_queue_reqs"),
-            receiving=total("disaggregation", "decode_transfer_queue_reqs"),
-            capacity=sum(rank.get("max_running_requests", 0) for rank in ranks),
-            kv_use=mean("token_usage"),
-            prefill_seconds=mean("total_prefill_busy_us") / 1e6,
+            beat=min((rank.beat for rank in ranks), default=None),
+            work=sum(rank.work for rank in ranks),
+            running=sum(rank.running for rank in ranks),
+            queued=sum(rank.queued for rank in ranks),
+            sending=sum(rank.sending for rank in ranks),
+            receiving=sum(rank.receiving for rank in ranks),
+            capacity=sum(rank.capacity for rank in ranks),
+            kv_use=sum(rank.kv_use for rank in ranks) / count,
+            prefill_seconds=sum(rank.prefill_seconds for rank in ranks) / count,
         )
 
     async def identity(self) -> tuple[str, str]:

@@ -1,12 +1,13 @@
 """Fetches the model once, for all workers."""
 
+import functools
 from collections.abc import Callable
 
-from pdserve.diagnosis import scan
+from pdserve import fetcher
 from pdserve.engine import model
+from pdserve.errors import StartError, UsageError
 from pdserve.host.files import LogReader
-from pdserve.process.handle import Child
-from pdserve.process.tasks import TroubleError, first_of
+from pdserve.process.tasks import TroubleError
 from pdserve.store import Store
 from pdserve.supervisor.processes.startup import insist_on_progress
 from pdserve.topology.model import SingleNodeTopology
@@ -23,16 +24,12 @@ async def fetch(
 
     spec = model.fetch_process(topology)
     log = LogReader(store.log(spec.id))
-    child = await Child.spawn(spec, store.log(spec.id))
+    watchdog = functools.partial(
+        insist_on_progress, log=log, timeouts=topology.timeouts, on_line=read
+    )
     try:
-        end = await first_of(
-            child.exited(), insist_on_progress(child.pid, log, topology.timeouts, read)
-        )
+        return await fetcher.run(spec, store.log(spec.id), topology.model_path, watchdog)
     except TroubleError as error:
         raise TroubleError(f"the download of {topology.model_path} {error}") from None
-    finally:
-        await child.close()
-    if end.code == 0 and (folder := model.fetched_folder(end.tail)):
-        return folder
-    said = scan.root_error(end.tail) or f"the download of {topology.model_path} {end}"
-    raise TroubleError(said.removeprefix("error: "))
+    except (StartError, UsageError) as error:
+        raise TroubleError(str(error)) from None
