@@ -63,7 +63,7 @@ def bandwidth(deployment: Deployment) -> str:
     if slow := [f"{name}: {pair.warning}" for name, pair in pairs.items() if pair.warning]:
         raise PdserveError("; ".join(slow))
     if unmeasured := [name for name, pair in pairs.items() if pair.bandwidth_gb_s is None]:
-        # With nothing else going on, a GPU's timing is missing only if the transfer was too slow.
+        # A GPU's is tried four times, and no other traffic is there to spoil it.
         kind = PdserveError if (status.engine, status.device) == ("sglang", "cuda") else SkipError
         raise kind(f"no transfer was timed for {', '.join(unmeasured)}")
     return "; ".join(
