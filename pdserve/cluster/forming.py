@@ -73,7 +73,6 @@ class ClusterFormation:
         named = host.startswith("127.") and not self.member.leader.startswith(("127.", "localh"))
         self._provide_token()
         args = ["--head", f"--port={self.member.port}", "--include-dashboard=false"]
-        args.append("--ray-client-server-port=0")  # none: one more open port, which nothing uses
         async with self._ray(args if named else [*args, f"--node-ip-address={host}"]) as ray:
             followers: list[asyncio.StreamWriter] = []
             try:

@@ -17,6 +17,7 @@ def _start() -> None:
     # With no dashboard, all that this server does is report usage, and it asks the clouds'
     # metadata addresses where it runs even when reporting is off. There is no setting for it.
     Node.start_api_server = lambda *_args, **_kwargs: None
+    Node.start_ray_client_server = lambda *_: None  # one more open port, which nothing uses
     main()
 
 
