@@ -66,13 +66,18 @@ groups:
 
       - alert: PdserveErrors
         expr: >-
+          sum by (job, instance) (rate(pdserve_gateway_requests_total{outcome=~"failed|poison"}[5m]))
+          / sum by (job, instance) (rate(pdserve_gateway_requests_total[5m]))
+          > 0.05
+          or
           sum by (job, instance) (rate(smg_http_responses_total{role="router", status_code=~"5.."}[5m]))
           / sum by (job, instance) (rate(smg_http_requests_total{role="router", method="POST"}[5m]))
           > 0.05
+          unless on (job, instance) pdserve_gateway_connections
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "The router fails more than 5% of its requests"
+          summary: "More than 5% of clients' requests fail"
 
       - alert: PdserveSlowFirstToken
         expr: >-

@@ -16,7 +16,8 @@ class _Target:
 
     @property
     def metrics_url(self) -> str:
-        return self.loop.allocation.metrics_url
+        allocation = self.loop.allocation
+        return f"{self.url}/arrivals" if allocation.gateway else allocation.metrics_url
 
     @property
     def probe_interval(self) -> float:

@@ -9,8 +9,11 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
 from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.status.requests import RequestRecord
 from pdserve.status.schema import Assignment, Assignments, Change, Event, Status
 from pdserve.store import Store
 from pdserve.topology.roles import Role
@@ -92,6 +95,21 @@ class AdminClient:
     def events(self, limit: int = 200) -> list[Event]:
         found = self._ask("GET", f"events?limit={limit:d}")["events"]
         return [Event.model_validate(each) for each in found]
+
+    def requests(
+        self,
+        request_id: str | None = None,
+        *,
+        failed: bool = False,
+        slowest: bool = False,
+        limit: int = 50,
+    ) -> list[RequestRecord]:
+        """Open and recent ones, the newest or the slowest first. An id is an `x-request-id`."""
+        query = {"failed": failed, "slowest": slowest, "limit": limit, "id": request_id}
+        path = "requests?" + urllib.parse.urlencode(
+            {key: value for key, value in query.items() if value is not None}, errors="replace"
+        )
+        return TypeAdapter(list[RequestRecord]).validate_python(self._ask("GET", path)["requests"])
 
     @contextlib.contextmanager
     def follow(self) -> Iterator[Iterator[Event]]:

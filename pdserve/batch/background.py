@@ -98,7 +98,7 @@ class _Task:
             return self._split(checked.rows) | counts
 
     async def _send(self, feed: Feed, checked: ValidatedInput) -> None:
-        server, sharing = BatchServer(self._brief["url"]), Sharing("", 0)
+        server, sharing = BatchServer(self._brief["url"], own=True), Sharing("", 0)
 
         def follow(sender: Sender) -> None:
             brief = self._brief

@@ -29,7 +29,7 @@ class BatchTarget(Protocol):
 
     @property
     def metrics_url(self) -> str:
-        """The router's, whose count of requests shows when others need the workers."""
+        """A page whose count of requests shows when others need the workers."""
 
     @property
     def probe_interval(self) -> float:

@@ -26,6 +26,7 @@ class BatchServer:
     workers: list[str] | None = None  # URLs that have SGLang's /v1/loads, if any are known
     restarts: int = 0  # of those workers
     models: Collection[str] = ()  # that it is meant to serve, even while their workers are away
+    own: bool = False  # a deployment on this host, whose certificate is for another name
 
     def __str__(self) -> str:
         return printable(self.url)
@@ -40,7 +41,7 @@ class BatchServer:
         proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
         return aiohttp.ClientSession(
             # Shorter than uvicorn's 5 s, or a connection can close just as it is used again.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4, ssl=not self.own),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy,

@@ -16,7 +16,9 @@ from pdserve.host import http
 _TICK = 0.1
 _PATIENCE = aiohttp.ClientTimeout(total=5)
 _REQUESTS = re.compile(
-    rb'^smg_http_requests_total\{method="POST",path="/(?!workers).*\} (\S+)', re.M
+    rb"^(?:pdserve_gateway_arrivals_total"
+    rb'|smg_http_requests_total\{method="POST",path="/(?!workers).*\}) (\S+)',
+    re.M,
 )
 
 

@@ -61,6 +61,8 @@ class Deployer:
         """On free ports of this host only. Raises `PdserveError` if it will not start."""
         private = {key: value for key, value in keys.items() if key not in ("ports", "admin")}
         private["router"] = keys.get("router", {}) | {"host": "127.0.0.1", "port": 0}
+        if isinstance(gateway := private.get("gateway"), dict):
+            private["gateway"] = {key: value for key, value in gateway.items() if key != "tls"}
         topology = from_document(private)
         if reshape and self._deployment:
             old = Layout.of(self._deployment.status().workers)

@@ -73,7 +73,7 @@ def deployed(status: Status, model: str | None = None, key: str | None = None) -
         )
     sources = {each.name: each.source for each in status.models}
     model = _pick(list(sources), model)
-    endpoint = dataclasses.replace(parse_url(status.router_url, key)[0], model=model)
+    endpoint = dataclasses.replace(parse_url(status.router_url, key)[0], model=model, own=True)
     target = Target(endpoint, sources[model], status=status)
     return dataclasses.replace(target, gpus=len(target.gpu_ids))
 

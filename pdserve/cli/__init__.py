@@ -18,6 +18,7 @@ from pdserve.cli import (
     events,
     logs,
     plan,
+    requests,
     restart,
     scale,
     schema,
@@ -38,7 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _verb in (
-    *(up, plan, doctor, validate, schema, status, ui, logs, events),
+    *(up, plan, doctor, validate, schema, status, ui, logs, events, requests),
     *(apply, scale, assign, restart, token, down, selftest),
 ):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)

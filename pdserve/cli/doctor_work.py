@@ -10,7 +10,7 @@ from pdserve import preflight
 from pdserve.diagnosis import catalogue, scan
 from pdserve.errors import UsageError
 from pdserve.findings import Finding, Severity
-from pdserve.host import discovery, host_file
+from pdserve.host import certificate, discovery, host_file
 from pdserve.host.inventory import Inventory
 from pdserve.preflight import Subject, summary
 from pdserve.store import Store
@@ -91,6 +91,8 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str],
     fixed = tuple(ports.fixed_ports(topology, made.front.host))
     subject = dataclasses.replace(subject, inventory=inventory, ports=fixed)
     own = [catalogue.finding("router-key", made.refusal.split("\n")[0])] if made.refusal else []
+    if not host and (problem := certificate.problem(topology)):
+        own.append(catalogue.finding("bad-certificate", problem))
     # Preflight has findings of its own for a placement's other faults.
     placing = made.placement_warnings
     own += [catalogue.finding("poor-placement", w) for w in placing if " is given " in w]

@@ -107,6 +107,8 @@ def ready(status: Status) -> str:
     """Completions, because every model has them, and chat needs a template."""
     body = {"model": status.model, "prompt": "The capital of France is", "max_tokens": 16}
     curl = ["curl", f"{status.router_url}/v1/completions", "-H", "Content-Type: application/json"]
+    if status.router_url.startswith(("https://127.", "https://[::1]", "https://localhost")):
+        curl.append("--insecure")  # the certificate is for the name that clients use
     example = shlex.join([*curl, "-d", json.dumps(body)])
     if status.api_key_variable:
         example += f' -H "Authorization: Bearer ${status.api_key_variable}"'

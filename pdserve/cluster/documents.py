@@ -31,6 +31,8 @@ def private(document: Document) -> Document:
     """Only the batch will use it, so it listens on loopback, on whichever ports are free."""
     kept = {key: value for key, value in document.items() if key not in ("ports", "admin")}
     router = document.get("router") or {}
+    if isinstance(gateway := kept.get("gateway"), dict):
+        kept["gateway"] = {key: value for key, value in gateway.items() if key != "tls"}
     return kept | {
         "router": {key: router[key] for key in ("implementation", "args") if key in router}
         | {"port": 0}

@@ -30,6 +30,7 @@ def server_of(status: Status, model: str | None = None) -> BatchServer:
         [worker.url for worker in status.workers if worker.in_router],
         sum(worker.restarts for worker in status.workers),
         served,
+        own=True,
     )
 
 

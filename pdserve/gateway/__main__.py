@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from pdserve.gateway.process import Gateway
+from pdserve.gateway.process import GatewayProcess
 
 _SPARE_DESCRIPTORS = 64
 
@@ -33,7 +33,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
     gc.set_threshold(5000)  # thousands of open streams make each full collection a pause
-    uvloop.run(Gateway(public, most - _SPARE_DESCRIPTORS).run(Path(sys.argv[1])))
+    uvloop.run(GatewayProcess(public, most - _SPARE_DESCRIPTORS).run(Path(sys.argv[1])))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import hmac
 
 from pdserve.gateway.dialects import Refusal
-from pdserve.gateway.fleet import Fleet
 from pdserve.gateway.http.messages import Headers
+from pdserve.gateway.upstreams import Upstreams
 from pdserve.status.gateway import Document
+
+PROBE = b"x-pdserve-probe"
 
 _REMEMBERED = 4096
 _ASKING = {b"content-type": b"application/json"}
@@ -31,16 +33,22 @@ def verdict(document: Document, headers: Headers) -> bool | None:
     return None if document.router and document.router.dispatches else not key
 
 
+def is_probe(document: Document, headers: Headers) -> bool:
+    """Whether it is the supervisor's proof of this gateway, and so no client's request."""
+    key, given = document.probe_key, headers.get(PROBE)
+    return bool(key and given and hmac.compare_digest(given, key.encode()))
+
+
 class RouterKeys:
     """A retry goes round the router, so a key is put to it before any worker is used."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, upstreams: Upstreams) -> None:
+        self._upstreams = upstreams
         self._accepted: set[bytes] = set()
         self._judge: object = None
 
     def accepted(self, headers: Headers) -> bool:
-        router = self._fleet.directory.document.router
+        router = self._upstreams.directory.document.router
         if router and router.up and self._judge != (router.url, router.life):
             self._judge = (router.url, router.life)
             self._accepted.clear()
@@ -48,11 +56,11 @@ class RouterKeys:
 
     async def ask(self, headers: Headers) -> bool | None:
         """None if the router gave no answer. Both routers check the key before the body."""
-        router, given = self._fleet.directory.document.router, authorization(headers)
+        router, given = self._upstreams.directory.document.router, authorization(headers)
         if not (router and router.up):
             return None
         asking = _ASKING | ({b"authorization": given} if given else {})
-        reply = await self._fleet.pool.ask(router.url, "POST", "/v1/completions", asking, b"{}")
+        reply = await self._upstreams.pool.ask(router.url, "POST", "/v1/completions", asking, b"{}")
         if reply.failure or reply.status >= 500:
             return None
         if reply.status in (401, 403):

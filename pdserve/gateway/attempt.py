@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from pdserve.gateway.fleet import Fleet
 from pdserve.gateway.http.messages import Headers
 from pdserve.gateway.http.upstream import Fetch, address_of
 from pdserve.gateway.picking import Path
-from pdserve.gateway.workers import Life
-from pdserve.status import gateway as wire
+from pdserve.gateway.upstreams import Upstreams
+from pdserve.gateway.workers import WorkerLife
+from pdserve.status.requests import AttemptRecord
 
 Ending = Literal[
     "answered",
@@ -42,26 +42,26 @@ class Attempt:
 
     def __init__(
         self,
-        fleet: Fleet,
+        upstreams: Upstreams,
         on_data: Callable[[bytes], None],
         movable: Callable[[], bool],
     ) -> None:
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self.reply = Fetch(self._first_data, self._reply_ended)
         self.rejection: Fetch | None = None  # with a status other than 200
-        self.lives: list[Life] = []  # those that have it now, or behind the router may have
-        self.involved: list[Life] = []  # those that had it when it ended
+        self.lives: list[WorkerLife] = []  # those that have it now, or behind the router may have
+        self.involved: list[WorkerLife] = []  # those that had it when it ended
         self.routed = False
         self.began = time.monotonic()
         self.first_data: float | None = None
         self.names: list[str] = []
         self._target = ""
-        self._fleet = fleet
+        self._upstreams = upstreams
         self._on_data = on_data
         self._movable = movable
         self._prefill: Fetch | None = None
         self._prefilled: float | None = None
-        self._loads: dict[Life, int] = {}
+        self._loads: dict[WorkerLife, int] = {}
         self._certain = True  # of its workers
         self._watching = False
         self._stalls = 0
@@ -70,7 +70,7 @@ class Attempt:
         self, path: Path, method: str, target: str, headers: Headers, body: bytes, *, alone: bool
     ) -> None:
         """`alone` has a prefill run it with no transfer."""
-        first, pool = path[0].worker, self._fleet.pool
+        first, pool = path[0].worker, self._upstreams.pool
         if len(path) == 2 or (alone and first.role == "prefill"):
             host = address_of(first.url)[0] if len(path) == 2 else _NO_TRANSFER
             body = _with_rendezvous(body, host, first.bootstrap_port)
@@ -85,7 +85,7 @@ class Attempt:
     def route(
         self,
         url: str,
-        candidates: Sequence[Life],
+        candidates: Sequence[WorkerLife],
         method: str,
         target: str,
         headers: Headers,
@@ -95,10 +95,10 @@ class Attempt:
         self.routed, self._certain, self.names, self._target = True, False, ["router"], target
         for life in candidates:
             self._join(life, 0)
-        self._fleet.on_router_loss.add(self._doubt)
-        self._fleet.pool.send(self.reply, url, method, target, headers, body)
+        self._upstreams.on_router_loss.add(self._doubt)
+        self._upstreams.pool.send(self.reply, url, method, target, headers, body)
 
-    def review(self, life: Life) -> None:
+    def review(self, life: WorkerLife) -> None:
         worker = life.worker
         if life.lost:
             if self._certain or self.first_data is None:
@@ -108,12 +108,12 @@ class Attempt:
         elif worker.state == "draining":
             if worker.until is not None and time.monotonic() >= worker.until and self._movable():
                 self.end("drained")
-        elif worker.state == "silent" and self._fleet.serves(worker.model) and self._movable():
+        elif worker.state == "silent" and self._upstreams.serves(worker.model) and self._movable():
             self.end("silent")
 
     def end(self, ending: Ending) -> None:
         """Drops whatever is still open. Only the first call counts."""
-        self._fleet.on_router_loss.discard(self._doubt)
+        self._upstreams.on_router_loss.discard(self._doubt)
         if not self.ending.done():
             self.ending.set_result(ending)
             self.involved = list(self.lives)
@@ -126,11 +126,11 @@ class Attempt:
         elif prefill:
             prefill.abort()
 
-    def summary(self, arrival: float, ending: str) -> wire.Attempt:
+    def summary(self, arrival: float, ending: str) -> AttemptRecord:
         def since(moment: float | None) -> float | None:
             return None if moment is None else moment - self.began
 
-        return wire.Attempt(
+        return AttemptRecord(
             workers=tuple(self.names),
             path=self._target.partition("?")[0],
             start=self.began - arrival,
@@ -140,18 +140,18 @@ class Attempt:
             ending=ending,
         )
 
-    def _join(self, life: Life, load: int) -> None:
+    def _join(self, life: WorkerLife, load: int) -> None:
         self.lives.append(life)
         life.attempts.add(self)
         life.load += load
         self._loads[life] = load
 
-    def _quit(self, life: Life) -> None:
+    def _quit(self, life: WorkerLife) -> None:
         self.lives.remove(life)
         life.attempts.discard(self)
         life.load -= self._loads.pop(life)
         if life.trial.pop(self, None):
-            self._fleet.wake()
+            self._upstreams.wake()
 
     def _first_data(self, data: bytes) -> None:
         self.first_data = time.monotonic()
@@ -199,7 +199,7 @@ class Attempt:
         if self.first_data is None:
             self.end("broken")
 
-    def _fail(self, fetch: Fetch, life: Life | None) -> None:
+    def _fail(self, fetch: Fetch, life: WorkerLife | None) -> None:
         if fetch.failure is None:
             self.rejection = fetch
             self.end("error")
@@ -207,7 +207,7 @@ class Attempt:
             self.end("short")
         else:
             if life:
-                self._fleet.probe(life, shun=True)
+                self._upstreams.probe(life, shun=True)
             self.end("unreachable" if fetch.failure == "refused" else "broken")
 
     def _doubt(self) -> None:

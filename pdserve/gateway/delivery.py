@@ -9,8 +9,8 @@ from pdserve.gateway import picking, poison
 from pdserve.gateway.attempt import Attempt, Ending
 from pdserve.gateway.dialects import Broken, Call, Leg, Refusal, Via
 from pdserve.gateway.exchange import JSON, Exchange
-from pdserve.gateway.metrics import Metrics
-from pdserve.gateway.workers import Life
+from pdserve.gateway.metrics import ClientMetrics
+from pdserve.gateway.workers import WorkerLife
 
 # After errors that no death explains. Past the last, the client gets the error.
 BACK_OFF = (0.0, 0.05, 0.25, 1.0, 2.0)
@@ -21,7 +21,7 @@ _ROUTERS_OWN = (401, 403, 408, 413, 429)  # its keys and limits, which no retry 
 
 
 class PoisonError(Exception):
-    def __init__(self, deaths: list[Life]) -> None:
+    def __init__(self, deaths: list[WorkerLife]) -> None:
         super().__init__()
         self.deaths = deaths
 
@@ -29,15 +29,15 @@ class PoisonError(Exception):
 class Delivery:
     _attempt: Attempt
 
-    def __init__(self, exchange: Exchange, model: str, leg: Leg, metrics: Metrics) -> None:
+    def __init__(self, exchange: Exchange, model: str, leg: Leg, metrics: ClientMetrics) -> None:
         self._exchange = exchange
-        self._fleet = exchange.fleet
+        self._upstreams = exchange.upstreams
         self._client = exchange.client
         self._model = model
         self._leg = leg
         self._metrics = metrics
         self._strikes = poison.Strikes()
-        self._avoid: set[Life] = set()
+        self._avoid: set[WorkerLife] = set()
         self._fresh = True
         self._errors = 0
         self._mark = 0  # the leg's progress when this attempt began
@@ -85,7 +85,7 @@ class Delivery:
         self._fresh &= not call.generates
         self._mark = self._leg.progress
         on_data = self._relay_on_probation if self._strikes else self._relay
-        attempt = self._attempt = Attempt(self._fleet, on_data, self._movable)
+        attempt = self._attempt = Attempt(self._upstreams, on_data, self._movable)
         if router:
             headers = exchange.router_headers() | JSON
             attempt.route(router, lives, call.method, call.path, headers, self._named(call))
@@ -103,15 +103,15 @@ class Delivery:
 
     def _router_for(self, call: Call) -> str | None:
         """Only a first attempt goes that way, and only if the router can pick no dead worker."""
-        directory = self._fleet.directory
+        directory = self._upstreams.directory
         router = directory.document.router
         if not (router and router.dispatches and self._fresh and call.via is Via.ROUTER):
             return None
         misled = any(x.shunned for x in directory.lives(self._model) if x.worker.state == "serving")
         return router.url if router.up and router.in_step and not misled else None
 
-    def _open(self, call: Call) -> list[Life]:
-        lives = self._fleet.usable(self._model)
+    def _open(self, call: Call) -> list[WorkerLife]:
+        lives = self._upstreams.usable(self._model)
         if self._strikes and call.generates:
             return [life for life in lives if self._strikes.allows(life, self._exchange)]
         return lives
@@ -153,7 +153,7 @@ class Delivery:
         if time.monotonic() - attempt.began > 2 * self._unseen:
             self._strikes.clear()
             if [life for life in attempt.lives if life.trial.pop(attempt, None)]:
-                self._fleet.wake()
+                self._upstreams.wake()
 
     def _is_opaque(self) -> bool:
         reply = self._exchange.reply
@@ -187,7 +187,7 @@ class Delivery:
         return None
 
     async def _recover(
-        self, attempt: Attempt, ending: Ending, error: Refusal, apart: list[Life] | None
+        self, attempt: Attempt, ending: Ending, error: Refusal, apart: list[WorkerLife] | None
     ) -> None:
         """Returns when the next attempt is due. `apart` is None for a call that cannot kill."""
         if self._leg.progress >= self._mark + poison.PROGRESS:
@@ -207,9 +207,9 @@ class Delivery:
         if ending != "unreachable" and apart is not None:
             self._strikes.note(lives)
         for life in lives if ending != "lost" else ():
-            self._fleet.probe(life, shun=False)
+            self._upstreams.probe(life, shun=False)
         wait = _TRIAL_INQUEST_SECONDS if apart else _INQUEST_SECONDS
-        if ending == "lost" or await self._fleet.inquest(lives, wait):
+        if ending == "lost" or await self._upstreams.inquest(lives, wait):
             self._strikes.note_trial(apart if apart and ending != "unreachable" else ())
             self._judge()
             if apart is not None:

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pdserve.gateway import access
 from pdserve.gateway.attempt import Attempt
 from pdserve.gateway.dialects import Refusal, Reply
-from pdserve.gateway.fleet import Fleet
 from pdserve.gateway.http import messages
 from pdserve.gateway.http.messages import Head, Headers
 from pdserve.gateway.http.server import Client
 from pdserve.gateway.picking import Path
-from pdserve.status import gateway as wire
+from pdserve.gateway.upstreams import Upstreams
+from pdserve.status.requests import AttemptRecord, Outcome, RequestRecord
 
 _log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ _KEPT_ATTEMPTS = 32
 
 
 class Exchange:
-    def __init__(self, fleet: Fleet, client: Client, head: Head) -> None:
+    def __init__(self, upstreams: Upstreams, client: Client, head: Head) -> None:
         given = head.headers.get(b"x-request-id", b"")
         self.id = given.decode() if _ID.fullmatch(given) else f"req-{secrets.token_hex(12)}"
-        self.fleet = fleet
+        self.upstreams = upstreams
         self.client = client
         self.head = head
         self.arrival = time.monotonic()
@@ -46,13 +46,13 @@ class Exchange:
         self.path: Path = ()  # of its latest call
         self.status: int | None = None  # once its reply has begun
         self.first_byte: float | None = None
-        self.outcome: wire.Outcome = "open"
+        self.outcome: Outcome = "open"
         self.waiting = 0  # calls that are held now
         self.running: set[Attempt] = set()
         self._held = 0.0
         self._held_since = 0.0
         self._error: str | None = None
-        self._attempts: list[wire.Attempt] = []
+        self._attempts: list[AttemptRecord] = []
 
     # Towards the client.
 
@@ -96,7 +96,7 @@ class Exchange:
         self.status, self.first_byte = status, time.monotonic() - self.arrival
 
     def _own_headers(self) -> Headers:
-        allowed = access.cross_origin(self.fleet.directory.document, self.head.headers)
+        allowed = access.cross_origin(self.upstreams.directory.document, self.head.headers)
         return {b"x-request-id": self.id.encode()} | allowed
 
     # Towards workers and the router.
@@ -108,6 +108,7 @@ class Exchange:
 
     def router_headers(self) -> Headers:
         headers = messages.end_to_end(self.head.headers) | {b"x-request-id": self.id.encode()}
+        headers.pop(access.PROBE, None)
         if key := access.authorization(self.head.headers):
             headers[b"authorization"] = key
         return headers
@@ -120,7 +121,7 @@ class Exchange:
         self.waiting += 1
         try:
             while not ready():
-                await self.fleet.change(min(self.patience(began, wanted), 5))
+                await self.upstreams.change(min(self.patience(began, wanted), 5))
         finally:
             self.waiting -= 1
             if not self.waiting:
@@ -128,17 +129,17 @@ class Exchange:
 
     def patience(self, since: float, wanted: str) -> float:
         """The seconds that it may yet wait. Raises the 503 if there are none."""
-        directory, detail = self.fleet.directory, ""
+        directory, detail = self.upstreams.directory, ""
         if self.model is not None:
             if (model := directory.model(self.model)) is None:
                 raise Refusal(404, f"The model {self.model} was removed.", "model_not_found")
             detail = f": {model.detail}" if model.detail else ""
-            if model.state == "down" and not self.fleet.serves(model.name):
+            if model.state == "down" and not self.upstreams.serves(model.name):
                 raise Refusal(503, f"The model {model.name} is down{detail}", "model_down")
         deadline, now = since + directory.document.hold, time.monotonic()
         if self.model is None:
             deadline = min(deadline, since + _ROUTER_HOLD)
-        if (alone := self.fleet.unsupervised_since) is not None:
+        if (alone := self.upstreams.unsupervised_since) is not None:
             deadline = min(deadline, max(since, alone) + _UNSUPERVISED_HOLD)
         if now >= deadline:
             message = f"Waited {now - since:.0f} s for {wanted}, in vain{detail or '.'}"
@@ -147,17 +148,17 @@ class Exchange:
 
     # For the record.
 
-    def note(self, attempt: Attempt, ending: str) -> wire.Attempt:
+    def note(self, attempt: Attempt, ending: str) -> AttemptRecord:
         summary = attempt.summary(self.arrival, ending)
         self._attempts.append(summary)
         if len(self._attempts) > _KEPT_ATTEMPTS:
             del self._attempts[_KEPT_ATTEMPTS // 2]
         return summary
 
-    def record(self) -> wire.Request:
+    def record(self) -> RequestRecord:
         now = time.monotonic()
         running = [attempt.summary(self.arrival, "open") for attempt in self.running]
-        return wire.Request(
+        return RequestRecord(
             id=self.id,
             time=time.time() - (now - self.arrival),
             method=self.head.method,
@@ -174,5 +175,5 @@ class Exchange:
         )
 
 
-def outcome_of(status: int) -> wire.Outcome:
+def outcome_of(status: int) -> Outcome:
     return "ok" if status < 400 else "refused" if status < 500 else "failed"

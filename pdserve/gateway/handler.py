@@ -7,35 +7,37 @@ import logging
 import time
 from collections.abc import Iterator
 
-from pdserve.gateway import access, catalogue, dialects, routes
+from pdserve.gateway import access, dialects, listing, routes
 from pdserve.gateway.delivery import Delivery, PoisonError
 from pdserve.gateway.dialects import Refusal
 from pdserve.gateway.exchange import JSON, Exchange
-from pdserve.gateway.fleet import Fleet
 from pdserve.gateway.http.messages import Head
 from pdserve.gateway.http.server import Client
-from pdserve.gateway.metrics import Metrics
+from pdserve.gateway.metrics import ClientMetrics
 from pdserve.gateway.passthrough import pass_through
 from pdserve.gateway.poison import Convicts
 from pdserve.gateway.records import Records
+from pdserve.gateway.upstreams import Upstreams
 from pdserve.status import gateway as wire
 
 _log = logging.getLogger(__name__)
 
 _LEGS_AT_ONCE = 64
 _KEY_SECONDS = 5
+_TEXT = {b"content-type": b"text/plain"}
 _UNREAD = Head("", "", "", {}, keep_alive=False, modern=True)
 
 
-class Handler:
-    def __init__(self, fleet: Fleet) -> None:
+class RequestHandler:
+    def __init__(self, upstreams: Upstreams) -> None:
         self.records = Records()
-        self.metrics = Metrics()
+        self.metrics = ClientMetrics()
         self.open: dict[Exchange, asyncio.Task[None]] = {}
         self.stopping = False
-        self._fleet = fleet
-        self._router_keys = access.RouterKeys(fleet)
+        self._upstreams = upstreams
+        self._router_keys = access.RouterKeys(upstreams)
         self._convicts = Convicts()
+        self._arrivals = 0  # a batch yields when they outnumber its own
 
     def screen(self, client: Client, head: Head) -> None:
         route, headers = routes.find(head.path), {}
@@ -47,22 +49,22 @@ class Handler:
             refusal = Refusal(405, f"Use {' or '.join(route.methods)} here.", "wrong_method")
         elif not keyed and head.has_body:  # or anyone could fill the room for bodies
             refusal = Refusal(400, "This request takes no body.")
-        elif keyed and access.verdict(self._fleet.directory.document, head.headers) is False:
+        elif keyed and access.verdict(self._upstreams.directory.document, head.headers) is False:
             headers[b"www-authenticate"] = b"Bearer"
             refusal = access.wrong_key()
         else:
             return
-        exchange = Exchange(self._fleet, client, head)
+        exchange = Exchange(self._upstreams, client, head)
         exchange.refuse(refusal, headers)
         self._file(exchange)
 
     def reject(self, client: Client, head: Head | None, status: int, message: str) -> None:
-        exchange = Exchange(self._fleet, client, head or _UNREAD)
+        exchange = Exchange(self._upstreams, client, head or _UNREAD)
         exchange.refuse(Refusal(status, message))
         self._file(exchange)
 
     def serve(self, client: Client, head: Head, body: bytes) -> None:
-        exchange = Exchange(self._fleet, client, head)
+        exchange = Exchange(self._upstreams, client, head)
         # In a list, so that the bytes can be let go of once they are parsed.
         task = self.open[exchange] = asyncio.create_task(self._serve(exchange, [body]))
         task.add_done_callback(functools.partial(self._ended, exchange))
@@ -73,7 +75,10 @@ class Handler:
         if exchange.outcome == "open":
             exchange.outcome = "abandoned"
         route = routes.find(exchange.head.path)
-        if route and route.keyed:  # checks of health would crowd out the rest
+        polled = not (route and route.keyed) or route.kind == "arrivals"  # they would crowd it out
+        if not (
+            polled or access.is_probe(self._upstreams.directory.document, exchange.head.headers)
+        ):
             self._file(exchange)
 
     def _file(self, exchange: Exchange) -> None:
@@ -88,16 +93,21 @@ class Handler:
             if head.method == "OPTIONS":
                 exchange.respond(204, {}, b"")
             elif route.kind == "health":
-                exchange.respond(200, {b"content-type": b"text/plain"}, b"OK")
+                exchange.respond(200, _TEXT, b"OK")
             elif route.kind == "readiness":
-                status, states = catalogue.readiness(self._fleet, head, stopping=self.stopping)
+                status, states = listing.readiness(self._upstreams, head, stopping=self.stopping)
                 exchange.respond(status, JSON, states)
             elif route.kind == "models":
-                exchange.respond(200, JSON, await catalogue.models(self._fleet, head))
+                exchange.respond(200, JSON, await listing.models(self._upstreams, head))
             elif route.kind == "router":
                 await pass_through(exchange, body.pop())
+            elif route.kind == "arrivals":
+                await self._check_key(exchange)
+                count = b"pdserve_gateway_arrivals_total %d\n" % self._arrivals
+                exchange.respond(200, _TEXT, count)
             else:
                 await self._check_key(exchange)
+                self._arrivals += 1
                 await self._generate(exchange, body)
         except Refusal as refusal:
             exchange.refuse(refusal)
@@ -107,7 +117,11 @@ class Handler:
             exchange.refuse(Refusal(500, message, "gateway_error"))
 
     async def _check_key(self, exchange: Exchange) -> None:
-        headers, keys, directory = exchange.head.headers, self._router_keys, self._fleet.directory
+        headers, keys, directory = (
+            exchange.head.headers,
+            self._router_keys,
+            self._upstreams.directory,
+        )
         while (good := access.verdict(directory.document, headers)) is None:
             if good := keys.accepted(headers):
                 break
@@ -116,7 +130,9 @@ class Handler:
                     good = await keys.ask(headers)
                 if good is not None:
                     break
-            await self._fleet.change(min(0.25, exchange.patience(exchange.arrival, "the router")))
+            await self._upstreams.change(
+                min(0.25, exchange.patience(exchange.arrival, "the router"))
+            )
         if not good:
             raise access.wrong_key()
 
@@ -134,7 +150,7 @@ class Handler:
         except PoisonError as error:
             self._convicts.add(fingerprint, time.monotonic())
             ended = tuple(wire.Life(worker=x.worker.id, life=x.worker.life) for x in error.deaths)
-            self._fleet.report(wire.Poison(request=exchange.id, model=model, ended=ended))
+            self._upstreams.report(wire.Poison(request=exchange.id, model=model, ended=ended))
             raise _poison(exchange, "This request") from None
         last = reply.finish()
         if not reply.streamed:
@@ -145,19 +161,23 @@ class Handler:
         exchange.finish(last)
 
     def _read(self, exchange: Exchange, raw: bytes) -> tuple[str, dialects.Reply]:
-        directory, body = self._fleet.directory, dialects.parse(raw)
+        directory, body = self._upstreams.directory, dialects.parse(raw)
         name = body.get("model")
         if not isinstance(name, str | None):
             raise Refusal(400, "`model` must be a string.")
         if (model := directory.resolve(name)) is None:
-            raise catalogue.unknown_model(directory.document, name)
+            raise listing.unknown_model(directory.document, name)
         exchange.model = model.name
         lives = directory.lives(model.name)
         roles = {life.worker.role for life in lives}
         # Workers that are yet to start may be of any role, and a plan for a split suits them all.
         split = roles != {"direct"}
         exchange.reply = dialects.Reply(
-            exchange.head.path, body, split=split, direct="direct" in roles
+            exchange.head.path,
+            body,
+            split=split,
+            direct="direct" in roles,
+            reasoning_parser=self._upstreams.reasoning_parsers.get(model.name),
         )
         return model.name, exchange.reply
 

@@ -4,7 +4,7 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from pdserve.status.gateway import Request
+from pdserve.status.requests import RequestRecord
 
 _PREFIX = "pdserve_gateway_"
 _BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
@@ -16,7 +16,7 @@ _HISTOGRAMS = {
 }
 
 
-class _Histogram:
+class _Buckets:
     def __init__(self) -> None:
         self.counts = [0] * (len(_BOUNDS) + 1)
         self.sum = 0.0
@@ -26,17 +26,17 @@ class _Histogram:
         self.sum += value
 
 
-class Metrics:
+class ClientMetrics:
     """Only names of served models become labels, so clients cannot add series."""
 
     def __init__(self) -> None:
         self._requests: Counter[tuple[str, str, int | None]] = Counter()
         self._retries: Counter[tuple[str, str]] = Counter()
-        self._histograms: dict[str, dict[str, _Histogram]] = {
-            name: defaultdict(_Histogram) for name in _HISTOGRAMS
+        self._histograms: dict[str, dict[str, _Buckets]] = {
+            name: defaultdict(_Buckets) for name in _HISTOGRAMS
         }
 
-    def ended(self, request: Request) -> None:
+    def ended(self, request: RequestRecord) -> None:
         model, histograms = request.model or "", self._histograms
         self._requests[model, request.outcome, request.status] += 1
         if request.held:
@@ -64,7 +64,8 @@ class Metrics:
                 "requests_total", count, model=model, outcome=outcome, status=status or ""
             )
         yield from _heading("retries_total", "counter", "Attempts that were cut short, by cause.")
-        for (model, reason), count in self._retries.items():
+        # A series that begins at its first increase has no rate for it.
+        for (model, reason), count in ({(m, "broken"): 0 for m in open_} | self._retries).items():
             yield _sample("retries_total", count, model=model, reason=reason)
         yield from _heading("connections", "gauge", "Open connections of clients.")
         yield _sample("connections", connections)

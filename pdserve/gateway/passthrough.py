@@ -30,7 +30,7 @@ async def pass_through(exchange: Exchange, body: bytes) -> None:
 
 
 def _router(exchange: Exchange) -> Router | None:
-    router = exchange.fleet.directory.document.router
+    router = exchange.upstreams.directory.document.router
     if router is None:
         raise Refusal(503, "This route is the router's, and there is none.", "router_error")
     return router if router.up else None
@@ -42,10 +42,10 @@ async def _try(exchange: Exchange, body: bytes) -> tuple[Attempt, Ending]:
             exchange.start(_headers(attempt.reply))
         exchange.client.write(data)
 
-    head, fleet, router = exchange.head, exchange.fleet, _router(exchange)
+    head, upstreams, router = exchange.head, exchange.upstreams, _router(exchange)
     assert router
-    attempt = Attempt(fleet, relay, movable=lambda: False)
-    serving = [life for life in fleet.directory if life.usable]
+    attempt = Attempt(upstreams, relay, movable=lambda: False)
+    serving = [life for life in upstreams.directory if life.usable]
     method = "GET" if head.method == "HEAD" else head.method
     attempt.route(router.url, serving, method, head.target, exchange.router_headers(), body)
     if head.method == "HEAD":

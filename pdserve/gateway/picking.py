@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from pdserve.gateway.dialects import Via
-from pdserve.gateway.workers import Life
+from pdserve.gateway.workers import WorkerLife
 
-Path = tuple[Life, ...]  # one worker, or a prefill and then a decode
+Path = tuple[WorkerLife, ...]  # one worker, or a prefill and then a decode
 
 _turns = itertools.count(1)
 
 
 def pick(
-    lives: Sequence[Life], via: Via, *, avoid: Collection[Life] = (), keep: Path = ()
+    lives: Sequence[WorkerLife], via: Via, *, avoid: Collection[WorkerLife] = (), keep: Path = ()
 ) -> Path | None:
     """`lives` are of one model and may all be used. `avoid` is only a wish.
 
@@ -20,7 +20,7 @@ def pick(
     so that a poison request with many samples does not end many workers at once.
     """
 
-    def best(among: Sequence[Life]) -> Life:
+    def best(among: Sequence[WorkerLife]) -> WorkerLife:
         return min(
             among,
             key=lambda life: (
@@ -43,11 +43,11 @@ def pick(
     return path
 
 
-def has_path(lives: Sequence[Life], via: Via = Via.PAIR) -> bool:
+def has_path(lives: Sequence[WorkerLife], via: Via = Via.PAIR) -> bool:
     return bool(_answering(lives, via))
 
 
-def _answering(lives: Sequence[Life], via: Via) -> Sequence[Life]:
+def _answering(lives: Sequence[WorkerLife], via: Via) -> Sequence[WorkerLife]:
     """Those whose reply could be the client's."""
     if via is Via.ANY:
         return lives
@@ -61,5 +61,5 @@ def _answering(lives: Sequence[Life], via: Via) -> Sequence[Life]:
     return direct + [x for x in lives if x.worker.role == "decode" and x.worker.pool in pools]
 
 
-def _prefills(lives: Sequence[Life], pool: str) -> list[Life]:
+def _prefills(lives: Sequence[WorkerLife], pool: str) -> list[WorkerLife]:
     return [life for life in lives if life.worker.role == "prefill" and life.worker.pool == pool]

@@ -7,7 +7,7 @@ wipes the strikes, because a poison request kills at the same point each time an
 
 from collections.abc import Collection
 
-from pdserve.gateway.workers import Life
+from pdserve.gateway.workers import WorkerLife
 
 SUSPECT = 2  # strikes
 PROGRESS = 16  # events of new output
@@ -23,17 +23,17 @@ class Strikes:
     __slots__ = ("_breaks", "_tried_on")
 
     def __init__(self) -> None:
-        self._breaks: list[Collection[Life]] = []
-        self._tried_on: list[Life] = []
+        self._breaks: list[Collection[WorkerLife]] = []
+        self._tried_on: list[WorkerLife] = []
 
     def __bool__(self) -> bool:
         return bool(self._breaks)
 
-    def note(self, lives: Collection[Life]) -> None:
+    def note(self, lives: Collection[WorkerLife]) -> None:
         """An attempt broke while `lives` had it."""
         self._breaks.append(lives)
 
-    def note_trial(self, apart: Collection[Life]) -> None:
+    def note_trial(self, apart: Collection[WorkerLife]) -> None:
         """On these it was the only suspect, and one of its workers was lost."""
         if self._breaks:
             self._tried_on = [life for life in apart if life in self._breaks[-1]]
@@ -42,9 +42,9 @@ class Strikes:
         self._breaks, self._tried_on = [], []
 
     @property
-    def deaths(self) -> list[Life]:
+    def deaths(self) -> list[WorkerLife]:
         """One for each attempt that a death broke."""
-        found: list[Life] = []
+        found: list[WorkerLife] = []
         for lives in self._breaks:
             found += [life for life in lives if life.killed and life not in found][:1]
         return found
@@ -63,7 +63,7 @@ class Strikes:
             return 0
         return _HANGS_APART if deaths[-1].worker.state == "hung" else _CRASHES_APART
 
-    def apart(self, path: Collection[Life]) -> list[Life]:
+    def apart(self, path: Collection[WorkerLife]) -> list[WorkerLife]:
         """The workers of `path` that are on trial with it: those of a kind that it saw die."""
         deaths = self.deaths
         if len(deaths) < SUSPECT:
@@ -71,7 +71,7 @@ class Strikes:
         roles = {life.worker.role for life in deaths}
         return [x for x in path if x.worker.role in {*roles, "direct"} or "direct" in roles]
 
-    def allows(self, life: Life, request: object) -> bool:
+    def allows(self, life: WorkerLife, request: object) -> bool:
         """A struck request stays away from another's trial, or the wrong one could be convicted."""
         return all(other is request for other in life.trial.values()) or not self.deaths
 

@@ -9,21 +9,22 @@ from collections import Counter
 from pathlib import Path
 
 from pdserve.gateway.control import Control
-from pdserve.gateway.fleet import Fleet
-from pdserve.gateway.handler import Handler
-from pdserve.gateway.http.server import Server
+from pdserve.gateway.handler import RequestHandler
+from pdserve.gateway.http.server import HttpServer
 from pdserve.gateway.listener import Listener
+from pdserve.gateway.upstreams import Upstreams
 from pdserve.status import gateway as wire
+from pdserve.status.requests import RequestRecord
 
 _log = logging.getLogger(__name__)
 
 
-class Gateway:
+class GatewayProcess:
     def __init__(self, public: socket.socket, descriptors: int) -> None:
         self._control = Control()
-        self._fleet = Fleet(self._control.send)
-        self._handler = Handler(self._fleet)
-        self._server = Server(self._handler, descriptors)
+        self._upstreams = Upstreams(self._control.send)
+        self._handler = RequestHandler(self._upstreams)
+        self._server = HttpServer(self._handler, descriptors)
         self._listener = Listener(public, self._server.connect)
 
     async def run(self, control_path: Path) -> None:
@@ -38,29 +39,29 @@ class Gateway:
         await self._server.stop()
 
     def _note_presence(self, present: bool) -> None:
-        self._fleet.unsupervised_since = None if present else time.monotonic()
+        self._upstreams.unsupervised_since = None if present else time.monotonic()
 
     async def _hear(self, message: wire.ToGateway) -> None:
         if isinstance(message, wire.Query):
             self._control.send(self._answer(message))
             return
-        self._fleet.apply(message)
+        self._upstreams.apply(message)
         self._server.limits = message.limits
         if error := await self._listener.listen(message.tls):
             _log.error("%s", error)
         self._control.send(wire.Ack(sequence=message.sequence, error=error))
-        self._fleet.review(afresh=True)
+        self._upstreams.review(afresh=True)
 
     def _answer(self, query: wire.Query) -> wire.Answer:
         handler = self._handler
-        names = [model.name for model in self._fleet.directory.document.models]
+        names = [model.name for model in self._upstreams.directory.document.models]
         open_, held = Counter(dict.fromkeys(names, 0)), Counter(dict.fromkeys(names, 0))
         for exchange in handler.open:
             if exchange.model:
                 open_[exchange.model] += 1
                 held[exchange.model] += bool(exchange.waiting)
         metrics = ""
-        requests: tuple[wire.Request, ...] = ()
+        requests: tuple[RequestRecord, ...] = ()
         if query.about == "metrics":
             metrics = handler.metrics.render(len(self._server.clients), open_, held)
         elif query.about == "requests":

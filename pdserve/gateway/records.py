@@ -5,7 +5,8 @@ import itertools
 from collections import deque
 from collections.abc import Iterable
 
-from pdserve.status.gateway import Query, Request
+from pdserve.status.gateway import Query
+from pdserve.status.requests import RequestRecord
 
 _RECENT = 2000
 _TROUBLED = 500  # kept apart, so that a busy hour does not push them out
@@ -14,18 +15,20 @@ _FAILED = ("failed", "poison", "refused")
 
 class Records:
     def __init__(self) -> None:
-        self._recent: deque[Request] = deque(maxlen=_RECENT)
-        self._failed: deque[Request] = deque(maxlen=_TROUBLED)
-        self._retried: deque[Request] = deque(maxlen=_TROUBLED)
+        self._recent: deque[RequestRecord] = deque(maxlen=_RECENT)
+        self._failed: deque[RequestRecord] = deque(maxlen=_TROUBLED)
+        self._retried: deque[RequestRecord] = deque(maxlen=_TROUBLED)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestRecord) -> None:
         self._recent.append(request)
         if request.outcome in ("failed", "poison"):
             self._failed.append(request)
-        elif any(attempt.ending != "answered" for attempt in request.attempts[:-1]):
+        elif request.retries:
             self._retried.append(request)
 
-    def select(self, query: Query, still_open: Iterable[Request]) -> tuple[Request, ...]:
+    def select(
+        self, query: Query, still_open: Iterable[RequestRecord]
+    ) -> tuple[RequestRecord, ...]:
         kept = itertools.chain(still_open, self._recent, self._failed, self._retried)
         found = {
             id(request): request

@@ -12,30 +12,33 @@ _ID = r"[A-Za-z0-9_-]{1,200}"
 
 
 @dataclass(frozen=True)
-class Route:
-    kind: Literal["model", "router", "models", "health", "readiness"]
+class PublicRoute:
+    kind: Literal["model", "router", "models", "health", "readiness", "arrivals"]
     methods: tuple[str, ...]
     keyed: bool
 
 
 _READ = ("GET", "HEAD")
-_TO_MODEL = Route("model", ("POST",), keyed=True)
+_TO_MODEL = PublicRoute("model", ("POST",), keyed=True)
 _OTHERS = {
-    "/health|/liveness": Route("health", _READ, keyed=False),
-    "/readiness|/ready|/health_generate": Route("readiness", _READ, keyed=False),
-    "/v1/models(/.+)?": Route("models", _READ, keyed=False),
-    "/get_model_info|/get_server_info|/engine_metrics|/loads": Route("router", _READ, keyed=False),
-    ("/rerank|/v1/(interactions|systemone|audio/transcriptions)"): Route(
+    "/health|/liveness": PublicRoute("health", _READ, keyed=False),
+    "/readiness|/ready|/health_generate": PublicRoute("readiness", _READ, keyed=False),
+    "/arrivals": PublicRoute("arrivals", _READ, keyed=True),
+    "/v1/models(/.+)?": PublicRoute("models", _READ, keyed=False),
+    "/get_model_info|/get_server_info|/engine_metrics|/loads": PublicRoute(
+        "router", _READ, keyed=False
+    ),
+    ("/rerank|/v1/(interactions|systemone|audio/transcriptions)"): PublicRoute(
         "router", ("POST",), keyed=True
     ),
     (
         f"/v1/responses/{_ID}(/cancel|/input_items)?|/v1/conversations(/{_ID}(/items(/{_ID})?)?)?"
-    ): Route("router", ("GET", "POST", "DELETE"), keyed=True),
+    ): PublicRoute("router", ("GET", "POST", "DELETE"), keyed=True),
 }
 _PATTERNS = [(re.compile(pattern), route) for pattern, route in _OTHERS.items()]
 
 
-def find(path: str) -> Route | None:
+def find(path: str) -> PublicRoute | None:
     if path in dialects.ROUTES:
         return _TO_MODEL
     return next((route for pattern, route in _PATTERNS if pattern.fullmatch(path)), None)

@@ -9,15 +9,16 @@ from pdserve.status.gateway import Document, Model, Worker
 class Tenant(Protocol):
     """An attempt, as a worker's life sees it."""
 
-    def review(self, life: "Life") -> None: ...
+    def review(self, life: "WorkerLife") -> None: ...
 
 
-class Life:
+class WorkerLife:
     """One run of a worker."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.listed = True
+        self.introduced = False  # it has told of its model
         self.shunned = False  # a connection to it broke, and it has not answered since
         self.unreachable = False  # and it takes no new one
         self.crashed = False  # which was not planned
@@ -25,7 +26,7 @@ class Life:
         self.load = 0  # requests in flight; on a prefill, their bytes
         self.picked = 0  # the turn at which it was last picked
         self.trial: dict[Tenant, object] = {}  # the attempts of a suspect, to their one request
-        self.catalogue: list[dict[str, Any]] | None = None  # its own /v1/models
+        self.cards: list[dict[str, Any]] | None = None  # its own /v1/models
 
     @property
     def usable(self) -> bool:
@@ -47,19 +48,19 @@ class Directory:
     def __init__(self) -> None:
         self.document = Document(sequence=0)
         self._models: dict[str, Model] = {}
-        self._lives: dict[tuple[str, int], Life] = {}
-        self._by_model: dict[str, list[Life]] = {}
+        self._lives: dict[tuple[str, int], WorkerLife] = {}
+        self._by_model: dict[str, list[WorkerLife]] = {}
 
-    def __iter__(self) -> Iterator[Life]:
+    def __iter__(self) -> Iterator[WorkerLife]:
         return iter(self._lives.values())
 
-    def apply(self, document: Document) -> list[Life]:
+    def apply(self, document: Document) -> list[WorkerLife]:
         """Returns the lives that it no longer lists."""
         self.document = document
         self._models = {model.name: model for model in document.models}
         before, self._lives, self._by_model = self._lives, {}, {}
         for worker in document.workers:
-            life = before.pop((worker.id, worker.life), None) or Life(worker)
+            life = before.pop((worker.id, worker.life), None) or WorkerLife(worker)
             life.worker = worker
             self._lives[worker.id, worker.life] = life
             self._by_model.setdefault(worker.model, []).append(life)
@@ -67,7 +68,7 @@ class Directory:
             life.listed = False
         return list(before.values())
 
-    def lives(self, model: str) -> list[Life]:
+    def lives(self, model: str) -> list[WorkerLife]:
         return self._by_model.get(model, [])
 
     def model(self, name: str) -> Model | None:

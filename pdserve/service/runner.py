@@ -17,7 +17,7 @@ from pdserve.allocation.allocator import Allocator, allocate
 from pdserve.control.messages import Stop, StopRequested
 from pdserve.control.state import ControlState
 from pdserve.errors import StartError
-from pdserve.host import http
+from pdserve.host import certificate, http
 from pdserve.process import tree
 from pdserve.service import notify, restoring
 from pdserve.status.schema import Event, Status
@@ -45,6 +45,7 @@ class StartOptions:
 
 def _public_socket(allocation: Allocation) -> AbstractContextManager[socket.socket | None]:
     """It outlasts any one gateway, so clients wait on it rather than being refused."""
+    certificate.check(allocation.topology)
     if not (gateway := allocation.gateway):
         return contextlib.nullcontext()
     return socket.create_server(

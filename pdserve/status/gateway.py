@@ -9,6 +9,8 @@ from typing import Literal
 
 import msgspec
 
+from pdserve.status.requests import RequestRecord
+
 FORMAT = 1
 MAX_LINE = 64 << 20
 
@@ -22,8 +24,6 @@ WorkerState = Literal[
     "hung",
     "dead",
 ]
-
-Outcome = Literal["open", "ok", "refused", "failed", "poison", "abandoned"]
 
 
 class _Value(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,34 +77,6 @@ class Life(_Value, frozen=True, kw_only=True):
 
     worker: str
     life: int
-
-
-class Attempt(_Value, frozen=True, kw_only=True):
-    workers: tuple[str, ...]  # with "router" first, if it went that way
-    path: str  # not always the request's: a continuation may first ask for token ids
-    start: float  # seconds after the request arrived
-    first_byte: float | None  # seconds after `start`, as are the next two
-    prefill: float | None
-    duration: float
-    ending: str  # "answered", or what cut it short
-
-
-class Request(_Value, frozen=True, kw_only=True):
-    """What became of a request. It holds none of its text."""
-
-    id: str
-    time: float  # of its arrival, in Unix seconds
-    method: str
-    path: str
-    model: str | None
-    stream: bool
-    outcome: Outcome
-    status: int | None
-    error: str | None
-    held: float  # seconds spent waiting for a path
-    first_byte: float | None  # seconds until the reply began
-    duration: float
-    attempts: tuple[Attempt, ...]
 
 
 class _Message(_Value, frozen=True, kw_only=True, tag=str.lower):
@@ -170,7 +142,7 @@ class Answer(_Message, frozen=True, kw_only=True):
     open: int = 0  # requests, in all
     held: dict[str, int] = {}  # those that wait for a path, by model
     metrics: str = ""  # in Prometheus's text format
-    requests: tuple[Request, ...] = ()  # the newest first, or the slowest
+    requests: tuple[RequestRecord, ...] = ()  # the newest first, or the slowest
 
 
 ToGateway = Document | Query

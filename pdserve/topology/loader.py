@@ -56,6 +56,7 @@ def load(
     _override_env(models, env)
     for model in models:
         _find_model(model, path.parent)
+    _find_certificate(data, path.parent)
     if waive:
         with contextlib.suppress(ValueError, TypeError):  # validation reports the file's mistake
             more = spellings.codes(",".join(waive))
@@ -120,6 +121,14 @@ def _find_model(data: dict[str, Any], folder: Path) -> None:
         beside = folder / spellings.name(data.get("model"))
         if beside.exists():
             data["model"] = os.path.abspath(beside)  # noqa: PTH100 - a link's name is the model's
+
+
+def _find_certificate(data: dict[str, Any], folder: Path) -> None:
+    """Links are not followed, because a renewal points them elsewhere."""
+    for key in ("cert", "key"):
+        with contextlib.suppress(ValueError, LookupError, TypeError, RuntimeError):
+            tls = data["gateway"]["tls"]
+            tls[key] = str((folder / Path(spellings.name(tls[key])).expanduser()).absolute())
 
 
 def _locate(document: Document, violation: Violation) -> Problem:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,12 @@ class Asking:
     def endings(self):
         self.record()
         return [attempt.ending for attempt in self._attempts()]
+
+
+def make_certificate(cert, key):
+    make = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+    make += ["-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*make, "-out", cert, "-keyout", key], check=True, capture_output=True)
 
 
 def dial(rig, data=b""):

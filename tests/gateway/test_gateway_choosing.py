@@ -7,12 +7,14 @@ from msgspec.structs import replace
 from pdserve.gateway.dialects import Via
 from pdserve.gateway.picking import pick
 from pdserve.gateway.poison import Convicts, Strikes
-from pdserve.gateway.workers import Life
+from pdserve.gateway.workers import WorkerLife
 from pdserve.status.gateway import Worker
 
 
 def life(role="decode", pool="", load=0):
-    made = Life(Worker(id=role, life=0, model="m", role=role, url="", state="serving", pool=pool))
+    made = WorkerLife(
+        Worker(id=role, life=0, model="m", role=role, url="", state="serving", pool=pool)
+    )
     made.load = load
     return made
 

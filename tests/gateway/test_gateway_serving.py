@@ -4,12 +4,11 @@ import signal
 import socket
 import ssl
 import stat
-import subprocess
 
 import httpx
 import psutil
 import pytest
-from clients import Asking, client_of, completion, dial, raw_post, read_all
+from clients import Asking, client_of, completion, dial, make_certificate, raw_post, read_all
 from rig import MODEL, Rig, until
 
 from pdserve.admin.metrics.exposition import samples
@@ -185,8 +184,6 @@ def test_requests_are_explained_without_their_text(rig, client):
 
 def test_tls_is_taken_up_while_serving_and_a_bad_certificate_changes_nothing(rig, tmp_path):
     tls = wire.Tls(cert=str(tmp_path / "cert.pem"), key=str(tmp_path / "key.pem"))
-    make = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    make += ["-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
 
     def streams():
         trust = ssl.create_default_context(cafile=tls.cert)
@@ -194,9 +191,7 @@ def test_tls_is_taken_up_while_serving_and_a_bad_certificate_changes_nothing(rig
         return httpx.post(url, json=body, verify=trust, trust_env=False).text.endswith("[DONE]\n\n")
 
     for _ in range(2):  # the second is a renewal, at the same paths
-        subprocess.run(
-            [*make, "-out", tls.cert, "-keyout", tls.key], check=True, capture_output=True
-        )
+        make_certificate(tls.cert, tls.key)
         assert rig.publish(tls=tls).error is None
         assert streams()
     assert "gateway.tls" in rig.publish(tls=wire.Tls(cert=tls.key, key=tls.key)).error

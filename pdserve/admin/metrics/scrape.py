@@ -7,14 +7,17 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from pdserve.admin import gateway
 from pdserve.control import balance
 from pdserve.control.state import Unit
 from pdserve.engine.client import WorkerClient
+from pdserve.errors import PdserveError
 from pdserve.host import http
+from pdserve.status.gateway import Query
 from pdserve.status.load import Load
 from pdserve.status.states import State
 from pdserve.supervisor.loop import Loop
-from pdserve.topology.ids import ROUTER
+from pdserve.topology.ids import FRONTS, GATEWAY, ROUTER
 from pdserve.topology.model import Role
 
 PATIENCE = 2.0
@@ -30,15 +33,16 @@ class ScrapeResult:
     id: str
     life: int
     model: str
-    role: Role | None  # None for the router
+    role: Role | None  # None for the router and the gateway
     serving: bool
     page: str | None = None
     load: Load | None = None
 
 
-async def scrape(loop: Loop, *, router: bool) -> list[ScrapeResult]:
+async def scrape(loop: Loop, *, fronts: bool) -> list[ScrapeResult]:
     """It takes `PATIENCE` at most, whatever state the processes are in."""
-    units = [*loop.observed.workers, *([loop.observed.router] if router else [])]
+    known = loop.observed.units
+    units = [*loop.observed.workers, *(known[id_] for id_ in FRONTS if fronts and id_ in known)]
     async with http.local_session() as session:
         return await asyncio.gather(*(_ask(session, unit, loop) for unit in units))
 
@@ -46,6 +50,10 @@ async def scrape(loop: Loop, *, router: bool) -> list[ScrapeResult]:
 async def _ask(session: aiohttp.ClientSession, unit: Unit, loop: Loop) -> ScrapeResult:
     answer = ScrapeResult(unit.id, unit.life, unit.model, unit.role, unit.state is State.READY)
     if unit.state not in _UP:
+        return answer
+    if unit.id == GATEWAY:
+        with contextlib.suppress(PdserveError):
+            answer.page = (await gateway.ask(loop, Query(about="metrics"), PATIENCE)).metrics
         return answer
     with contextlib.suppress(*http.FAILURES):
         async with asyncio.timeout(PATIENCE):

@@ -11,12 +11,15 @@ from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from pdserve.admin import requests
+from pdserve.admin import gateway, requests
 from pdserve.admin.guard import by_socket
 from pdserve.control.messages import Stop, StopRequested
 from pdserve.engine.logs import plain
 from pdserve.errors import UsageError
+from pdserve.host import certificate
 from pdserve.host.files import last_lines
+from pdserve.status import gateway as wire
+from pdserve.status.requests import RequestRecord
 from pdserve.status.schema import Assignments, Change, Event, Status
 from pdserve.store import find_process
 from pdserve.supervisor import commands
@@ -30,10 +33,15 @@ DryRun = Annotated[bool, Query(description="Say what would happen, and change no
 Limit = Annotated[int, Query(ge=0, le=10_000, description="How many of the last.")]
 
 _KEEP_ALIVE = 15.0
+_GATEWAY_PATIENCE = 10.0
 
 
 class Events(BaseModel):
     events: list[Event]
+
+
+class RecentRequests(BaseModel):
+    requests: list[RequestRecord]
 
 
 class Lines(BaseModel):
@@ -83,6 +91,7 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         """Become this topology, which takes the place of the file and of all assignments."""
         budget = {"gpu_budget": loop.allocation.topology.total_gpu_budget}
         topology = from_document(budget | body.topology)
+        certificate.check(topology)
         if not by_socket(request.scope):
             _refuse_new_trust(loop.state.desired.spec.file, topology)
         return await commands.change(
@@ -115,9 +124,21 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         """Server-sent events, from now until the deployment stops."""
         return StreamingResponse(_stream(loop), media_type="text/event-stream")
 
+    @api.get("/requests")
+    async def recent_requests(
+        id_: Annotated[str | None, Query(alias="id", description="An x-request-id.")] = None,
+        failed: bool = False,
+        slowest: bool = False,
+        limit: Limit = 50,
+    ) -> RecentRequests:
+        """What became of clients' requests, the newest or the slowest first. No text is kept."""
+        query = wire.Query(about="requests", id=id_, failed=failed, slowest=slowest, limit=limit)
+        answer = await gateway.ask(loop, query, _GATEWAY_PATIENCE)
+        return RecentRequests(requests=list(answer.requests))
+
     @api.get("/logs/{process:path}")
     async def logs(process: str, limit: Limit = 200) -> Lines:
-        """The last lines of a worker's log, or the router's."""
+        """The last lines of the log of a worker, the router or the gateway."""
         files = loop.store.log_files()
         id_ = find_process(process, list(files))
         lines = await asyncio.to_thread(last_lines, files[id_], limit)

@@ -22,8 +22,8 @@ def router(loop: Loop) -> APIRouter:
 
     @api.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> PlainTextResponse:
-        """For Prometheus: the series of pdserve, of every worker and of the router."""
-        answers = await scrape(loop, router=True)
+        """For Prometheus: the series of pdserve, every worker, the router and the gateway."""
+        answers = await scrape(loop, fronts=True)
         host = loop.allocation.host
         lost = {gpu.id: gpu.id in host.setting.lost for gpu in host.cards}
         async with parsing:  # threads would only take turns, and crowd out the loop
@@ -36,7 +36,7 @@ def router(loop: Loop) -> APIRouter:
         nonlocal fresh_until
         async with looking:
             if (began := time.monotonic()) >= fresh_until:
-                answers = await scrape(loop, router=False)
+                answers = await scrape(loop, fronts=False)
                 new = await asyncio.to_thread(window.read, began, answers)
                 readings[:] = [*(r for r in readings if began - r.at <= window.SECONDS), new]
                 fresh_until = time.monotonic() + _FRESH

@@ -104,7 +104,7 @@ class ConnectionPool:
         self.resent = 0
         self._endpoint, self._timeout = endpoint, timeout
         self._address = endpoint.host
-        self._tls = ssl.create_default_context() if endpoint.tls else None
+        self._tls = endpoint.tls_context()
         self._idle: list[Connection] = []
         self._busy: dict[Connection, float] = {}  # with its deadline, the earliest first
         self._loop = asyncio.get_running_loop()

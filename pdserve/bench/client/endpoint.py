@@ -2,6 +2,7 @@
 
 import functools
 import json
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,6 +27,7 @@ class Endpoint:
     host: str
     port: int
     tls: bool = False
+    own: bool = False  # a deployment on this host, whose certificate is for another name
     base: str = "/v1"
     query: str = field(default="", repr=False)
     api: Api = "completions"
@@ -33,6 +35,14 @@ class Endpoint:
     key: str | None = field(default=None, repr=False)
     fields: dict[str, Any] = field(default_factory=OPTIONAL.copy)
     limit_field: str = "max_tokens"
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if not self.tls:
+            return None
+        context = ssl.create_default_context()
+        if self.own:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
 
     @property
     def authority(self) -> str:

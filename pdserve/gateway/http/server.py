@@ -20,7 +20,7 @@ _LAST_CALL = 1.0  # for an idle connection to send a request that is on its way,
 _HEARTBEAT = 15.0
 
 
-class Handler(Protocol):
+class Application(Protocol):
     def screen(self, client: "Client", head: Head) -> None:
         """May answer at once, so that the body is not read."""
 
@@ -31,8 +31,8 @@ class Handler(Protocol):
         """Must answer at once."""
 
 
-class Server:
-    def __init__(self, handler: Handler, descriptors: int) -> None:
+class HttpServer:
+    def __init__(self, handler: Application, descriptors: int) -> None:
         self.handler = handler
         self.limits = Limits()
         self.clients: set[Client] = set()
@@ -88,7 +88,7 @@ class Client(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: HttpServer) -> None:
         self.on_leave: Callable[[], object] | None = None  # for the request being served
         self._server = server
         self._parser = RequestParser(server.limits.head, server.limits.body)

@@ -38,7 +38,7 @@ class Fetch:
     """One request and its response.
 
     The body of a 200 goes to `on_data` as it comes, if that is given. Any other is collected in
-    `body`. `on_end` is called once, never from within `Pool.send` and never after `abort`.
+    `body`. `on_end` is called once, never from within `send` and never after `abort`.
     """
 
     __slots__ = (
@@ -154,7 +154,7 @@ class _Connection(asyncio.Protocol):
             transport.abort()
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self) -> None:
         self._idle: dict[str, dict[_Connection, None]] = {}
 

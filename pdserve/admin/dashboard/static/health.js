@@ -30,7 +30,8 @@ export function showHealth(status) {
   const ready = workers.filter((worker) => worker.state === "ready").length;
   const proved = pairs.filter((pair) => pair.ok).length;
   const troubles = [
-    ...[...workers, status.router]
+    ...[workers, status.router, status.gateway ?? []]
+      .flat()
       .filter((each) => each.state !== "ready")
       .map((each) => `${each.id}: ${each.state}${each.detail && `, ${each.detail}`}`),
     ...pairs.filter((p) => p.ok === false).map((p) => `${p.prefill} → ${p.decode}: ${p.error}`),
@@ -51,7 +52,7 @@ export function showHealth(status) {
     $("#identity"),
     h("strong", {}, status.name),
     status.engine === "simulated" && h("span", { class: "tag" }, "simulated engine"),
-    h("code", { title: "The router, where requests go" }, status.router_url),
+    h("code", { title: "Where requests go" }, status.router_url),
   );
 }
 

@@ -44,7 +44,8 @@ async function refreshStatus() {
   whySignedOut = "A session ends with the supervisor that gave it.";
   try {
     showHealth(status);
-    offer($("#log-of"), [...status.workers, status.router].map((each) => each.id));
+    const processes = [status.workers, status.router, status.gateway ?? []].flat();
+    offer($("#log-of"), processes.map((each) => each.id));
     offer($("#prompt").model, status.models.map((model) => model.name));
     draw();
     markLive(true);

@@ -6,9 +6,11 @@ import logging
 import time
 from collections.abc import Callable, Collection
 
+import msgspec
+
 from pdserve.gateway import picking
-from pdserve.gateway.http.upstream import Pool
-from pdserve.gateway.workers import Directory, Life
+from pdserve.gateway.http.upstream import ConnectionPool
+from pdserve.gateway.workers import Directory, WorkerLife
 from pdserve.status import gateway as wire
 
 _log = logging.getLogger(__name__)
@@ -18,15 +20,20 @@ _PROBE_SECONDS = 5
 _PROBE_AGAIN = 0.25
 
 
-class Fleet:
+class _ModelInfo(msgspec.Struct):
+    reasoning_parser: str | None = None
+
+
+class Upstreams:
     def __init__(self, report: Callable[[wire.FromGateway], None]) -> None:
         self.directory = Directory()
-        self.pool = Pool()
+        self.pool = ConnectionPool()
         self.report = report
         self.unsupervised_since: float | None = None
         self.on_router_loss: set[Callable[[], None]] = set()
+        self.reasoning_parsers: dict[str, str | None] = {}  # by model
         self._changed = asyncio.Event()
-        self._probes: dict[Life, asyncio.Task[None]] = {}
+        self._probes: dict[WorkerLife, asyncio.Task[None]] = {}
         self._reviewing: asyncio.TimerHandle | None = None
         self._reported: dict[str, int] | None = None
 
@@ -36,13 +43,15 @@ class Fleet:
         for life in [*gone, *self.directory]:
             if life.lost:
                 self._evict(life)
+            elif life.usable and not life.introduced:
+                self.probe(life, shun=False)
         if before and before.up and not (router and router.up and router.life == before.life):
             self.pool.forget(before.url)
             for notify in list(self.on_router_loss):
                 notify()
         self.wake()
 
-    def usable(self, model: str) -> list[Life]:
+    def usable(self, model: str) -> list[WorkerLife]:
         return [life for life in self.directory.lives(model) if life.usable]
 
     def serves(self, model: str) -> bool:
@@ -74,7 +83,7 @@ class Fleet:
         loop = asyncio.get_running_loop()
         self._reviewing = loop.call_later(_REVIEW_SECONDS, self.review) if busy else None
 
-    def probe(self, life: Life, *, shun: bool) -> None:
+    def probe(self, life: WorkerLife, *, shun: bool) -> None:
         """Finds out whether it lives, sooner than the supervisor can say."""
         if life.lost:
             return
@@ -82,7 +91,7 @@ class Fleet:
         if life not in self._probes:
             self._probes[life] = asyncio.create_task(self._probe(life))
 
-    async def inquest(self, lives: Collection[Life], timeout: float) -> bool:
+    async def inquest(self, lives: Collection[WorkerLife], timeout: float) -> bool:
         """Whether one of these, which are being probed, is lost."""
         deadline = time.monotonic() + timeout
         while not any(life.lost for life in lives):
@@ -92,12 +101,12 @@ class Fleet:
             await self.change(left)
         return True
 
-    def _evict(self, life: Life) -> None:
+    def _evict(self, life: WorkerLife) -> None:
         self.pool.forget(life.worker.url)
         for attempt in list(life.attempts):
             attempt.review(life)
 
-    async def _probe(self, life: Life) -> None:
+    async def _probe(self, life: WorkerLife) -> None:
         try:
             while life.listed and life.worker.state not in ("hung", "dead"):
                 if await self._answers(life):
@@ -108,7 +117,7 @@ class Fleet:
             del self._probes[life]
             self.wake()
 
-    async def _answers(self, life: Life) -> bool:
+    async def _answers(self, life: WorkerLife) -> bool:
         worker = life.worker
         self.pool.forget(worker.url)  # only a new connection is proof
         try:
@@ -122,4 +131,9 @@ class Fleet:
             life.crashed = life.listed and life.worker.state != "draining"
             self._evict(life)
             self.wake()
+        if not reply.failure:
+            life.introduced = True
+            with contextlib.suppress(ValueError):
+                info = msgspec.json.decode(reply.body, type=_ModelInfo)
+                self.reasoning_parsers[worker.model] = info.reasoning_parser
         return not reply.failure

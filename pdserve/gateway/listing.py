@@ -8,8 +8,8 @@ from urllib.parse import parse_qs, unquote
 import msgspec
 
 from pdserve.gateway.dialects import Refusal
-from pdserve.gateway.fleet import Fleet
 from pdserve.gateway.http.messages import Head
+from pdserve.gateway.upstreams import Upstreams
 from pdserve.status.gateway import Document
 
 _ASK_SECONDS = 1
@@ -28,16 +28,20 @@ def unknown_model(document: Document, name: str | None) -> Refusal:
     )
 
 
-def readiness(fleet: Fleet, head: Head, *, stopping: bool) -> tuple[int, bytes]:
+def readiness(upstreams: Upstreams, head: Head, *, stopping: bool) -> tuple[int, bytes]:
     """Ready if a request would be served now: for the `model` in the query, or else for any."""
-    document = fleet.directory.document
+    document = upstreams.directory.document
     models = document.models
     if names := parse_qs(head.query).get("model"):
-        if (model := fleet.directory.resolve(names[0])) is None:
+        if (model := upstreams.directory.resolve(names[0])) is None:
             raise unknown_model(document, names[0])
         models = (model,)
     states = {
-        m.name: "serving" if fleet.serves(m.name) else "down" if m.state == "down" else "starting"
+        m.name: "serving"
+        if upstreams.serves(m.name)
+        else "down"
+        if m.state == "down"
+        else "starting"
         for m in models
     }
     ready = "serving" in states.values() and not stopping
@@ -45,28 +49,28 @@ def readiness(fleet: Fleet, head: Head, *, stopping: bool) -> tuple[int, bytes]:
     return 200 if ready else 503, msgspec.json.encode(body)
 
 
-async def models(fleet: Fleet, head: Head) -> bytes:
+async def models(upstreams: Upstreams, head: Head) -> bytes:
     """Every model, whether or not it is up."""
-    document = fleet.directory.document
-    listings = await asyncio.gather(*(_cards(fleet, model.name) for model in document.models))
+    document = upstreams.directory.document
+    listings = await asyncio.gather(*(_cards(upstreams, model.name) for model in document.models))
     cards = [card for listing in listings for card in listing]
     if not (name := unquote(head.path.removeprefix("/v1/models")[1:])):
         return msgspec.json.encode({"object": "list", "data": cards})
-    model = fleet.directory.resolve(name)
+    model = upstreams.directory.resolve(name)
     for wanted in (name, model and model.name):
         if found := [card for card in cards if card.get("id") == wanted]:
             return msgspec.json.encode(found[0])
     raise unknown_model(document, name)
 
 
-async def _cards(fleet: Fleet, model: str) -> list[dict[str, Any]]:
+async def _cards(upstreams: Upstreams, model: str) -> list[dict[str, Any]]:
     """A worker's own have `max_model_len`, which clients read, and its LoRA adapters."""
-    lives = fleet.usable(model)
-    if lives and not any(life.catalogue for life in lives):
+    lives = upstreams.usable(model)
+    if lives and not any(life.cards for life in lives):
         with contextlib.suppress(TimeoutError, ValueError):
             async with asyncio.timeout(_ASK_SECONDS):
-                reply = await fleet.pool.ask(lives[0].worker.url, "GET", "/v1/models", {})
-            lives[0].catalogue = msgspec.json.decode(reply.body, type=_Listing).data
-    cards: list[dict[str, Any]] = next((x.catalogue for x in lives if x.catalogue), [{}])
+                reply = await upstreams.pool.ask(lives[0].worker.url, "GET", "/v1/models", {})
+            lives[0].cards = msgspec.json.decode(reply.body, type=_Listing).data
+    cards: list[dict[str, Any]] = next((x.cards for x in lives if x.cards), [{}])
     bare = {"object": "model", "created": 0, "owned_by": "sglang"}
     return [bare | cards[0] | {"id": model}, *cards[1:]]
