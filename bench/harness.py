@@ -1,8 +1,10 @@
 """What the benchmarks share: a deployment under pdserve, and the same one started by hand."""
 
+import asyncio
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,8 +33,28 @@ def scratch():
         yield Path(folder)
 
 
-def write_topology(folder, **keys):
-    path = folder / "bench.yaml"
+@contextlib.contextmanager
+def part(title):
+    """Yields a scratch folder."""
+    print(f"\n== {title}", flush=True)
+    began = time.monotonic()
+    with scratch() as folder:
+        yield folder
+    print(f"took {time.monotonic() - began:.0f} s", flush=True)
+
+
+def keep_evidence(name="bench"):
+    kept = shutil.copytree(
+        Store(name).folder,
+        tempfile.mkdtemp(prefix="pdserve-evidence-"),
+        ignore=shutil.ignore_patterns("*.sock"),
+        dirs_exist_ok=True,
+    )
+    print(f"events and logs are in {kept}", flush=True)
+
+
+def write_topology(folder, stem="bench", /, **keys):
+    path = folder / f"{stem}.yaml"
     path.write_text(json.dumps(keys))
     return path
 
@@ -61,6 +83,11 @@ def wait_for(condition, timeout=600, every=0.05):
     raise TimeoutError(f"still waiting after {timeout} s")
 
 
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
 def first_token(url, model):
     body = {"model": model, "prompt": "The capital of France is", "max_tokens": 1}
     wait_for(lambda: request(f"{url}/v1/completions", body))
@@ -83,8 +110,7 @@ def status():
 
 
 def restarts():
-    now = status()
-    return sum(each.restarts for each in (*now.workers, now.router))
+    return sum(each.restarts for each in status().processes)
 
 
 @contextlib.contextmanager
@@ -109,7 +135,9 @@ class ByHand:
     """
 
     def __init__(self, path):
-        *self.workers, self._router = pdserve("up", path, "--dry-run")["processes"]
+        planned = {each["id"]: each for each in pdserve("up", path, "--dry-run")["processes"]}
+        planned.pop("gateway", None)
+        self._router, self.workers = planned.pop("router"), list(planned.values())
         self.url = f"http://127.0.0.1:{flag(self._router, '--port')}"
         self.processes = {}
         for worker in self.workers:
@@ -176,3 +204,8 @@ def verdict(name, value, target, unit="x"):
     """Prints a figure beside the most that it may be."""
     result = "met" if value <= target else "MISSED"
     print(f"{name}: {value:.3g}{unit} (target <= {target:g}{unit}): {result}", flush=True)
+
+
+def at_least(name, value, target, unit="x"):
+    result = "met" if value >= target else "MISSED"
+    print(f"{name}: {value:.3g}{unit} (target >= {target:g}{unit}): {result}", flush=True)

@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from pdserve.batch import codec, pacing
-from pdserve.batch.server import Server
+from pdserve.batch.server import BatchServer
 from pdserve.engine import loads
 from pdserve.host import http
 
 _TICK = 0.1
 _PATIENCE = aiohttp.ClientTimeout(total=5)
 _REQUESTS = re.compile(
-    rb'^smg_http_requests_total\{method="POST",path="/(?!workers).*\} (\S+)', re.M
+    rb"^(?:pdserve_gateway_arrivals_total"
+    rb'|smg_http_requests_total\{method="POST",path="/(?!workers).*\}) (\S+)',
+    re.M,
 )
 
 
@@ -32,7 +34,7 @@ class Sharing:
 class Throttle:
     def __init__(
         self,
-        server: Server,
+        server: BatchServer,
         session: aiohttp.ClientSession,
         fixed: int | None = None,
         sharing: Sharing | None = None,

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from pdserve.bench import target
-from pdserve.bench.layout import Layout
 from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.target import Target
 from pdserve.deployment import Deployment
 from pdserve.engine.client import WorkerClient
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import gpus, http
+from pdserve.planner.layout import Layout
 from pdserve.status.load import Load
 from pdserve.topology.document import from_document
 from pdserve.topology.loader import load
@@ -61,6 +61,8 @@ class Deployer:
         """On free ports of this host only. Raises `PdserveError` if it will not start."""
         private = {key: value for key, value in keys.items() if key not in ("ports", "admin")}
         private["router"] = keys.get("router", {}) | {"host": "127.0.0.1", "port": 0}
+        if isinstance(gateway := private.get("gateway"), dict):
+            private["gateway"] = {key: value for key, value in gateway.items() if key != "tls"}
         topology = from_document(private)
         if reshape and self._deployment:
             old = Layout.of(self._deployment.status().workers)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pdserve import urls
 from pdserve.bench.client.endpoint import PATHS, Api, Endpoint
 from pdserve.bench.client.reply import explain
-from pdserve.bench.layout import Layout
 from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.planner.layout import Layout
 from pdserve.status.schema import Status, WorkerStatus
 
 KEY_FIX = "Set OPENAI_API_KEY, or give --api-key."
@@ -73,7 +73,7 @@ def deployed(status: Status, model: str | None = None, key: str | None = None) -
         )
     sources = {each.name: each.source for each in status.models}
     model = _pick(list(sources), model)
-    endpoint = dataclasses.replace(parse_url(status.router_url, key)[0], model=model)
+    endpoint = dataclasses.replace(parse_url(status.router_url, key)[0], model=model, own=True)
     target = Target(endpoint, sources[model], status=status)
     return dataclasses.replace(target, gpus=len(target.gpu_ids))
 

@@ -14,7 +14,7 @@ from pdserve.cli import render
 from pdserve.cli.progress import Progress, write
 from pdserve.errors import PdserveError, UsageError
 from pdserve.process.init_link import InitLink
-from pdserve.service.orders import Orders
+from pdserve.service.options import StartOptions
 from pdserve.service.runner import Runner, StoppedEarlyError
 from pdserve.status.schema import Event, Status
 from pdserve.store import Store
@@ -26,9 +26,9 @@ def _unless_adopting(init: InitLink, runner: Runner, error: PdserveError) -> Non
         raise error
 
 
-def _in_foreground(init: InitLink, orders: Orders, store: Store) -> int:
+def _in_foreground(init: InitLink, options: StartOptions, store: Store) -> int:
     with contextlib.closing(Progress()) as progress:
-        runner = Runner(orders, store, progress.hear, init=init)
+        runner = Runner(options, store, progress.hear, init=init)
         runner.start()
         try:
             status = runner.ready.result()
@@ -39,7 +39,7 @@ def _in_foreground(init: InitLink, orders: Orders, store: Store) -> int:
             failure = error
         else:
             if not init.was_ready:
-                as_json = orders.output == "json"
+                as_json = options.output == "json"
                 text = status.model_dump_json(indent=2) if as_json else render.ready(status)
                 progress.announce(text)
                 init.say(ready=None)
@@ -49,7 +49,7 @@ def _in_foreground(init: InitLink, orders: Orders, store: Store) -> int:
     return 2 if isinstance(failure, UsageError) else 1
 
 
-def _detached(init: InitLink, orders: Orders, store: Store) -> int:
+def _detached(init: InitLink, options: StartOptions, store: Store) -> int:
     def tell(status: Status, events: Sequence[Event]) -> None:
         if not (init.was_ready or runner.ready.done()):
             dumped = [event.model_dump(mode="json") for event in events]
@@ -62,7 +62,7 @@ def _detached(init: InitLink, orders: Orders, store: Store) -> int:
         if not (init.was_ready or runner.ready.done()):
             runner.stop()
 
-    runner = Runner(orders, store, tell, init=init)
+    runner = Runner(options, store, tell, init=init)
     with contextlib.closing(Progress()) as launcher:
         threading.Thread(target=abandon_without_launcher, daemon=True).start()
         runner.start()
@@ -85,10 +85,10 @@ def main() -> NoReturn:
     """Unless it says that it is done, init starts another."""
     init = InitLink.from_environment()
     try:
-        fd = init.fds["orders"]
-        orders = Orders.from_json(os.pread(fd, os.fstat(fd).st_size, 0))
-        run = _detached if orders.output == "detached" else _in_foreground
-        init.say(done=run(init, orders, Store(sys.argv[1])))
+        fd = init.fds["options"]
+        options = StartOptions.from_json(os.pread(fd, os.fstat(fd).st_size, 0))
+        run = _detached if options.output == "detached" else _in_foreground
+        init.say(done=run(init, options, Store(sys.argv[1])))
     except PdserveError as error:
         write(2, f"pdserve: the supervisor cannot take over: {error}")
         os._exit(1)

@@ -9,7 +9,7 @@ from pdserve.cli.options import Device, Engine, Env, HostFile, Json, print_json
 from pdserve.errors import UsageError
 
 if TYPE_CHECKING:
-    from pdserve.service.orders import Orders
+    from pdserve.service.options import StartOptions
     from pdserve.store import Store
 
 
@@ -19,7 +19,7 @@ def run(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="ID", help="In place of FILE: plan this model, and orders."),
+        typer.Option(metavar="ID", help="In place of FILE: plan this model, and options."),
     ] = None,
     name: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the file's name, less its ending.")
@@ -44,7 +44,7 @@ def run(
 ) -> None:
     """Start a deployment, prove that it works, and keep it so."""
     from pdserve.cli import loading
-    from pdserve.service.orders import Orders
+    from pdserve.service.options import StartOptions
     from pdserve.store import Store, name_for
 
     overrides = loading.Overrides(device, engine, env or [], waive or [], host_file)
@@ -58,7 +58,7 @@ def run(
         raise UsageError(
             "real workers cannot run on a --host-file\n  Add --dry-run, or --engine simulated."
         )
-    orders = Orders(
+    options = StartOptions(
         topology,
         reset,
         host_file and host_file.absolute(),
@@ -66,19 +66,19 @@ def run(
     )
     store = Store(name_for(file) if name is None else name)
     if dry_run:
-        _dry_run(orders, store, as_json)
+        _dry_run(options, store, as_json)
     else:
-        _start(orders, store, as_json)
+        _start(options, store, as_json)
 
 
-def _dry_run(orders: "Orders", store: "Store", as_json: bool) -> None:
+def _dry_run(options: "StartOptions", store: "Store", as_json: bool) -> None:
     from pdserve.allocation import allocator
     from pdserve.cli import render
     from pdserve.service.restoring import restore
 
-    restored = restore(orders.topology, store, reset=orders.reset)
+    restored = restore(options.topology, store, reset=options.reset)
     topology = restored.spec.topology
-    described = allocator.dry_run(topology, orders.host_file, store.folder).describe()
+    described = allocator.dry_run(topology, options.host_file, store.folder).describe()
     described["warnings"][:0] = restored.notes
     for warning in described["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
@@ -88,14 +88,14 @@ def _dry_run(orders: "Orders", store: "Store", as_json: bool) -> None:
         print(render.dry_run(described))
 
 
-def _start(orders: "Orders", store: "Store", as_json: bool) -> None:
+def _start(options: "StartOptions", store: "Store", as_json: bool) -> None:
     from pdserve.service import launch
 
-    if orders.output != "detached":
-        launch.become_init(orders, store)
+    if options.output != "detached":
+        launch.become_init(options, store)
     from pdserve.cli import render
     from pdserve.cli.progress import Progress
 
     with contextlib.closing(Progress()) as progress:
-        status = launch.detach(orders, store, progress.hear)
+        status = launch.detach(options, store, progress.hear)
         progress.announce(status.model_dump_json(indent=2) if as_json else render.ready(status))

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from pdserve.planner import room
 from pdserve.planner.demand import Demand
-from pdserve.planner.machine import Pool
-from pdserve.planner.options import Layout, Option, Transfer, Workers
+from pdserve.planner.layout import Group, Layout
+from pdserve.planner.machine import CardPool
+from pdserve.planner.options import Option, TransferEstimate, Workers
 from pdserve.planner.roofline import FITTED
 from pdserve.sizing import staging
 from pdserve.sizing.fit import auto_ep, tp_problem
@@ -19,14 +20,14 @@ MAX_HOSTS = 32
 _LINK_SHARE = 0.7  # of a link's peak that a transfer of scattered pages gets
 
 
-def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
+def on_one_host(shape: Shape, pool: CardPool, demand: Demand) -> Iterator[Option]:
     cards = len(pool.ids)
     sizes = {
         role: [tp for tp in room.tp_sizes(pool) if room.runs(shape, pool, tp, demand, role)]
         for role in Role
     }
     layouts = [
-        Layout(direct=(count, tp))
+        Layout(direct=Group(count, tp))
         for tp in sizes[Role.DIRECT]
         for count in sorted({1, cards // tp})
     ]
@@ -39,14 +40,16 @@ def on_one_host(shape: Shape, pool: Pool, demand: Demand) -> Iterator[Option]:
             decodes = (cards - prefills * first) // second
             spare = cards - prefills * first - decodes * second
             if spare < first and (first == second or not alike):
-                layouts.append(Layout(prefill=(prefills, first), decode=(decodes, second)))
+                layouts.append(
+                    Layout(prefill=Group(prefills, first), decode=Group(decodes, second))
+                )
     options = (build(shape, pool, demand, layout) for layout in layouts)
     return (option for option in options if all(each.fit.fits for each in option.workers))
 
 
-def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
+def build(shape: Shape, pool: CardPool, demand: Demand, layout: Layout) -> Option:
     placed = _place(pool, layout)
-    split = layout.prefill[0] > 0
+    split = layout.split
     buffers = {role: room.staging_bytes(shape, pool, demand, layout, role) for role in layout.roles}
     workers = tuple(
         Workers(
@@ -67,7 +70,7 @@ def build(shape: Shape, pool: Pool, demand: Demand, layout: Layout) -> Option:
     return Option(shape=shape, demand=demand, pool=pool, workers=workers, transfer=transfer)
 
 
-def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
+def _place(pool: CardPool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     """Much as `up` would place the workers, without its search for each of dozens of layouts."""
     placed: dict[Role, list[tuple[int, ...]]] = {}
     taken: set[int] = set()
@@ -80,7 +83,9 @@ def _place(pool: Pool, layout: Layout) -> dict[Role, list[tuple[int, ...]]]:
     return placed
 
 
-def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: Workers) -> Transfer:
+def _transfer(
+    shape: Shape, pool: CardPool, demand: Demand, source: Workers, sink: Workers
+) -> TransferEstimate:
     """Ranks send side by side. The router pairs any two workers, so the slowest link counts."""
     path = pool.path(itertools.product(source.gpu_ids, sink.gpu_ids))
     width = demand.kv_value_bytes(shape, pool.card.capability)
@@ -89,7 +94,7 @@ def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: W
         for side in (source, sink)
     )
     if sent is None or received is None:
-        return Transfer(None, path.name, None)
+        return TransferEstimate(None, path.name, None)
     size = received * sink.tp + (shape.state_bytes or 0)
     lanes = min(source.tp, sink.tp)
     ms = path.speed and size / lanes / (path.speed * 1e6 * _LINK_SHARE)
@@ -97,10 +102,10 @@ def _transfer(shape: Shape, pool: Pool, demand: Demand, source: Workers, sink: W
         # A gather before the link and a scatter after it each read and write a rank's share.
         copied = 2 * (max(sent, size / source.tp) + received)
         ms += copied / (speeds.memory * 1e6 * FITTED.memory_share)
-    return Transfer(size, path.name, ms)
+    return TransferEstimate(size, path.name, ms)
 
 
-def on_several_hosts(shape: Shape, pool: Pool, demand: Demand) -> Option | None:
+def on_several_hosts(shape: Shape, pool: CardPool, demand: Demand) -> Option | None:
     """The fewest hosts like this one that hold one replica: by TP if it divides, else in stages."""
     if pool.on_cpu or pool.sliced or not shape.weight_bytes:
         return None

@@ -12,7 +12,7 @@ from pdserve.admin import wire
 from pdserve.errors import StartError
 from pdserve.process import init_link
 from pdserve.process.spec import python_module
-from pdserve.service.orders import Orders
+from pdserve.service.options import StartOptions
 from pdserve.status.schema import Event, Listener, Status
 from pdserve.store import Store
 
@@ -20,32 +20,32 @@ from pdserve.store import Store
 _SUPERVISOR = "pdserve.cli.supervise"
 
 
-def _prepare(orders: Orders, store: Store) -> tuple[tuple[str, ...], dict[str, str], list[int]]:
+def _prepare(options: StartOptions, store: Store) -> tuple[tuple[str, ...], dict[str, str], list[int]]:
     """Init's command, environment and descriptors. The topology may hold secrets, so it is in
     memory, and on no command line.
     """
-    fds = {"lock": store.lock(), "orders": os.memfd_create("orders")}
-    os.write(fds["orders"], orders.to_json())
+    fds = {"lock": store.lock(), "options": os.memfd_create("options")}
+    os.write(fds["options"], options.to_json())
     given = {"argv": python_module(_SUPERVISOR, store.name), "lock": str(store.lock_file)}
     env = {**os.environ, init_link.VARIABLE: json.dumps(given | {"fds": fds})}
     return python_module("pdserve.child.init", store.name), env, list(fds.values())
 
 
-def become_init(orders: Orders, store: Store) -> NoReturn:
+def become_init(options: StartOptions, store: Store) -> NoReturn:
     """It keeps this pid, which is the one that a shell, systemd or Slurm knows."""
-    argv, env, fds = _prepare(orders, store)
+    argv, env, fds = _prepare(options, store)
     for fd in fds:
         os.set_inheritable(fd, True)
     sys.stdout.flush()
     os.execve(argv[0], argv, env)
 
 
-def detach(orders: Orders, store: Store, listener: Listener) -> Status:
+def detach(options: StartOptions, store: Store, listener: Listener) -> Status:
     """Returns once the deployment is ready. Call it from the main thread of a short program.
 
     Progress comes as JSON lines. If this program goes first, the start is abandoned.
     """
-    argv, env, fds = _prepare(orders, store)
+    argv, env, fds = _prepare(options, store)
     pipe = subprocess.PIPE
     init = subprocess.Popen(
         argv, env=env, stdin=pipe, stdout=pipe, pass_fds=fds, start_new_session=True

@@ -14,12 +14,12 @@ from pdserve.control import snapshot
 from pdserve.control.messages import Stop, StopRequested
 from pdserve.control.state import ControlState, Transition
 from pdserve.errors import StartError
-from pdserve.host import http
+from pdserve.host import certificate, http
 from pdserve.process import tree
 from pdserve.process.handle import Child
 from pdserve.process.init_link import InitLink
 from pdserve.service import notify, restoring
-from pdserve.service.orders import Orders
+from pdserve.service.options import StartOptions
 from pdserve.status.schema import Event, Listener, Status
 from pdserve.status.states import DeploymentState
 from pdserve.store import Store
@@ -35,6 +35,7 @@ class StoppedEarlyError(StartError):
 
 def _public_socket(allocation: Allocation) -> socket.socket | None:
     """It outlasts any one gateway, so clients wait on it rather than being refused."""
+    certificate.check(allocation.topology)
     if not (gateway := allocation.gateway):
         return None
     return socket.create_server(
@@ -50,7 +51,7 @@ class Runner:
 
     def __init__(
         self,
-        orders: Orders,
+        options: StartOptions,
         store: Store,
         listener: Listener = lambda _status, _events: None,
         *,
@@ -62,7 +63,7 @@ class Runner:
             future.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
         self.store = store
         self.last_status: Status | None = None
-        self._orders = orders
+        self._options = options
         self._listener = listener
         self._init = init
         # In another's program, it is for that program to say when its service is ready.
@@ -109,10 +110,10 @@ class Runner:
             stack.enter_context(self.store.own())
         # Leftovers may hold the ports that are about to be checked.
         swept = asyncio.run(tree.end(self.store.leftovers()))
-        orders, token = self._orders, server.token()
-        restored = restoring.restore(orders.topology, self.store, reset=orders.reset)
+        options, token = self._options, server.token()
+        restored = restoring.restore(options.topology, self.store, reset=options.reset)
         stack.enter_context(restoring.hinting(restored.spec))
-        allocating = allocate(restored.spec.topology, orders.host_file, self.store.folder)
+        allocating = allocate(restored.spec.topology, options.host_file, self.store.folder)
         allocator, allocation = stack.enter_context(allocating)
         if public := _public_socket(allocation):
             stack.enter_context(public)

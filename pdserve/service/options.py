@@ -10,7 +10,7 @@ from pdserve.topology.model import Topology
 
 
 @dataclass(frozen=True)
-class Orders:
+class StartOptions:
     topology: Topology
     reset: bool = False  # forget the stored assignments
     host_file: Path | None = None
