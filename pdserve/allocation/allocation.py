@@ -52,6 +52,7 @@ class AllocatedRouter:
     host: str
     port: int
     metrics_port: int
+    implementation: str
     only: Kind | None  # all that it can serve, if it does not route by name
     key: str = field(repr=False)  # for managing its workers
 
@@ -139,6 +140,7 @@ class Allocation:
         router = self.router
         return router_process(
             self.topology,
+            implementation=router.implementation,
             only=router.only,
             host=router.host,
             port=router.port,

@@ -59,6 +59,7 @@ def allocate(
             host=LOOPBACK if topology.gateway else bound,
             port=ports.another() if topology.gateway else ports.public,
             metrics_port=ports.metrics,
+            implementation=topology.router_implementation,
             only=templates.sole_kind(topology),
             key=secrets.token_urlsafe(32),
         )

@@ -318,6 +318,12 @@ class RouterChoice:
         pinned = topology.router_implementation if topology.router_pinned else None
         return cls(sole_kind(topology), topology.router_args, pinned)
 
+    @property
+    def implementation(self) -> str:
+        """Any other router than sglang-router routes by name."""
+        named = self.pinned if self.pinned != "sglang-router" else None
+        return "sglang-router" if self.only else named or "smg"
+
 
 @dataclass(frozen=True)
 class ChooseRouter:

@@ -8,6 +8,7 @@ from pdserve.control.state import Observed, Unit
 from pdserve.status.states import State
 from pdserve.topology.ids import FRONTS, GATEWAY, ROUTER
 from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 PROBES_PER_WORKER = 4
 
@@ -25,12 +26,12 @@ def routable(observed: Observed, wanted_pools: Collection[str]) -> frozenset[str
     for unit in usable:
         if unit.id not in chosen and _proved(observed, unit, chosen):
             chosen[unit.id] = unit
-    split = [unit for unit in chosen.values() if unit.role is not Role.DIRECT]
+    split = [unit for unit in chosen.values() if unit.role in SIDES]
     pools = {
         _pool_of(observed, [unit for unit in split if unit.model == model], wanted_pools)
         for model in {unit.model for unit in split}
     }
-    return frozenset(u.id for u in chosen.values() if u.role is Role.DIRECT or u.pool in pools)
+    return frozenset(u.id for u in chosen.values() if u.role not in SIDES or u.pool in pools)
 
 
 def _pool_of(observed: Observed, proved: Sequence[Unit], wanted: Collection[str]) -> str | None:
@@ -52,7 +53,7 @@ def _pool_of(observed: Observed, proved: Sequence[Unit], wanted: Collection[str]
 
 
 def _proved(observed: Observed, unit: Unit, chosen: dict[str, Unit]) -> bool:
-    if unit.role is Role.DIRECT:
+    if unit.role not in SIDES:
         return bool(observed.proofs[unit.id,].ok)
     pairs = list(observed.peers(unit))
     return any(proof.ok for _, proof in pairs) and all(

@@ -16,6 +16,7 @@ from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.ids import GATEWAY, ROUTER
 from pdserve.topology.model import Health, Role, Timeouts, Topology
+from pdserve.topology.roles import SIDES
 from pdserve.topology.templates import DesiredWorker, Kind, Template
 
 CONFIRMED = 3  # failed probes in a row that make a fault
@@ -181,9 +182,9 @@ class Observed:
 
     def add(self, unit: Unit) -> None:
         """With a path to each worker of its pool on the other side."""
-        mine: list[Path] = [(unit.id,)] if unit.role in (None, Role.DIRECT) else []
+        mine: list[Path] = [(unit.id,)] if unit.role not in SIDES else []
         for peer in self.workers:
-            if peer.pool == unit.pool and {peer.role, unit.role} == {Role.PREFILL, Role.DECODE}:
+            if peer.pool == unit.pool and {peer.role, unit.role} == set(SIDES):
                 mine.append((unit.id, peer.id) if unit.role is Role.PREFILL else (peer.id, unit.id))
         self.units[unit.id], self.paths[unit.id] = unit, []
         for path in mine:
@@ -232,7 +233,7 @@ class Observed:
     def stranded(self, unit: Unit) -> bool:
         """It cannot serve until an operator restarts it, or something that it needs."""
         peers = {peer.state for peer, _ in self.peers(unit) if not peer.leaving}
-        alone = unit.role in (Role.PREFILL, Role.DECODE) and peers <= {State.FAILED}
+        alone = unit.role in SIDES and peers <= {State.FAILED}
         return alone or State.FAILED in (unit.state, self.front.state)
 
 

@@ -111,7 +111,7 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
         flags["--dist-init-addr"] = [f"{worker.host}:{ports.dp_attention}"]
     if topology.trust_remote_code:
         flags["--trust-remote-code"] = []
-    if worker.role is not Role.DIRECT:
+    if worker.role in SIDES:
         order = selection.order if on_cuda else worker.gpu_ids
         flags |= _transfer_flags(launch, switches, order)
     defaults = _default_flags(topology, decodes=switches or worker.role is Role.DECODE)
@@ -127,7 +127,7 @@ def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
     env |= no_proxy(worker.host, {**setting.inherited, **env})
     if on_cuda and not simulated:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(setting.gpus[gpu] for gpu in selection.order)
-    forced = topology.force_rdma and worker.role is not Role.DIRECT
+    forced = topology.force_rdma and worker.role in SIDES
     if forced:
         # Without MC_FORCE_HCA, Mooncake reports success on a missing device and uses TCP.
         env |= reserved.RDMA_VARIABLES

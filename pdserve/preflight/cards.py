@@ -8,7 +8,7 @@ from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Gpu, Inventory
 from pdserve.preflight.subject import Subject
 from pdserve.preflight.workers import CheckedWorker, size
-from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 LITTLE_SHM = 1 << 30
 
@@ -66,7 +66,7 @@ def _group(worker: CheckedWorker) -> Iterator[Finding]:
     if any(gpu.mig for gpu in worker.gpus):
         if worker.tp > 1:
             yield finding("mig", f"{worker.id} has tp {worker.tp} on MIG instances")
-        elif worker.role is not Role.DIRECT:
+        elif worker.role in SIDES:
             evidence = f"{worker.id} is on a MIG instance, so its KV cache may go over TCP"
             yield finding("mig", evidence, severity=Severity.WARNING)
     sizes = [gpu.memory_bytes for gpu in worker.gpus if gpu.memory_bytes] or [0]

@@ -13,7 +13,7 @@ from pdserve.preflight import toolchain
 from pdserve.preflight.subject import ModelLaunch, Subject
 from pdserve.preflight.workers import CheckedWorker, one_of_each_role
 from pdserve.process import limits
-from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 # With these, a worker's Python may find other packages than ours does.
 _OTHER_PACKAGES = ("PYTHONPATH", "PYTHONHOME")
@@ -36,7 +36,7 @@ def check(subject: Subject, launch: ModelLaunch, team: list[CheckedWorker]) -> I
             yield from cuda(subject.inventory, worker.env, topology.env_for(worker.role))
     for worker in one_of_each_role(team):
         try:
-            if worker.role is not Role.DIRECT:
+            if worker.role in SIDES:
                 yield from _backend(launch, worker)
             skipped = {"unknown-flag", "flag-value"} <= set(subject.waive)
             if topology.args_for(worker.role) and not skipped:

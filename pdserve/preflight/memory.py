@@ -10,6 +10,7 @@ from pdserve.preflight.workers import CheckedWorker, size
 from pdserve.sizing import capability, fit, resolution, staging
 from pdserve.sizing.shape import Shape
 from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 _MARGIN = 1.1  # sizes are estimates, and a checkpoint may hold layers that are not loaded
 _OFFLOAD = ("--cpu-offload-gb", "--offload-group-size", "--kt-weight-path", "--language-only")
@@ -46,7 +47,7 @@ def check(inventory: Inventory, loads: list[tuple[CheckedWorker, Shape]]) -> Ite
             for gpu in worker.gpus:
                 on_card[gpu.id].append((worker.id, room.weight_bytes_per_card or 0))
         context = worker.number("--context-length") or shape.context
-        if worker.role is not Role.DIRECT and pool and context and pool < context:
+        if worker.role in SIDES and pool and context and pool < context:
             evidence = f"{worker.id} holds about {pool:,.0f} tokens, of a context of {context:,.0f}"
             yield finding("kv-pool-small", evidence)
     yield from cramped.values()

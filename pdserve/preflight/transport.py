@@ -9,7 +9,7 @@ from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Gpu, Inventory, Link, RdmaDevice
 from pdserve.preflight.subject import ModelLaunch
 from pdserve.preflight.workers import CheckedWorker, size
-from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 _NEAR = (Link.PIX, Link.PXB)
 _LITTLE_MEMLOCK = 1 << 30
@@ -19,7 +19,7 @@ def check(
     inventory: Inventory, launch: ModelLaunch, team: list[CheckedWorker]
 ) -> Iterator[Finding]:
     topology = launch.topology
-    team = [worker for worker in team if worker.role is not Role.DIRECT]
+    team = [worker for worker in team if worker.role in SIDES]
     if not team:
         return
     # By itself, Mooncake takes any device that is there, and NIXL whatever path works.

@@ -8,7 +8,7 @@ from pdserve.findings import Finding, Severity
 from pdserve.host.inventory import Inventory
 from pdserve.preflight.subject import ModelLaunch
 from pdserve.preflight.workers import CheckedWorker, one_of_each_role
-from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 Env = Mapping[str, str]
 
@@ -20,7 +20,7 @@ def check(
     for worker in one_of_each_role(team):
         env = worker.env
         yield from _below(env, "SGLANG_TIMEOUT_KEEP_ALIVE", 60, "keep-alive")
-        if worker.role is Role.DIRECT:
+        if worker.role not in SIDES:
             continue
         if env.get("SGLANG_HOST_IP") in ("0.0.0.0", "::", "[::]"):
             yield _warning("wrong-address", env, "SGLANG_HOST_IP")

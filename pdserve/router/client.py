@@ -8,7 +8,7 @@ import aiohttp
 from pdserve.host import http
 from pdserve.topology.model import Role
 
-_WORKER_TYPES = {Role.PREFILL: "prefill", Role.DECODE: "decode", Role.DIRECT: "regular"}
+_WORKER_TYPES = {Role.DIRECT: "regular"}  # the others go by their own names
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class RouterClient:
         ]
 
     async def add(self, member: Member) -> None:
-        body: dict[str, object] = {"url": member.url, "worker_type": _WORKER_TYPES[member.role]}
+        kind = _WORKER_TYPES.get(member.role, member.role.value)
+        body: dict[str, object] = {"url": member.url, "worker_type": kind}
         # By default smg keeps a removed worker for 5 s. It counts it meanwhile when it divides
         # requests between direct and PD workers, and answers 503 for that share.
         body["health"] = {"drain_settle_secs": 0}

@@ -28,6 +28,7 @@ _DEFAULTS = {
 def router_process(
     topology: Topology,
     *,
+    implementation: str,
     only: Kind | None,
     host: str,
     port: int,
@@ -42,10 +43,9 @@ def router_process(
     env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(worker_host(topology.router_host), inherited)}
     if topology.api_key_variable:
         env["PDSERVE_ROUTER_API_KEY"] = inherited.get(topology.api_key_variable, "")
-    implementation = "sglang-router" if only else "smg"
-    if not only:
+    if implementation == "smg":
         args += ["--enable-igw", "--disable-tokenizer-autoload"]
-    elif not only[1]:
+    elif only and not only[1]:
         args += ["--pd-disaggregation"]
     one_layer_retries: dict[str, list[str]] = {"--disable-retries": []} if topology.gateway else {}
     for flag, values in (_DEFAULTS | one_layer_retries).items():

@@ -11,7 +11,7 @@ from pdserve.sizing import fit, resolution
 from pdserve.sizing.capability import Capability
 from pdserve.sizing.shape import Shape
 from pdserve.topology import reserved
-from pdserve.topology.roles import Role
+from pdserve.topology.roles import SIDES, Role
 
 VARIABLE = reserved.STAGING_VARIABLE
 
@@ -33,7 +33,7 @@ def size(
     env: Mapping[str, str] | None = None,
 ) -> int | None:
     """Bytes on each card: a decode has one ring, and a prefill a chunk for each sending thread."""
-    if role is Role.DIRECT:
+    if role not in SIDES:
         return 0
     if role is Role.DECODE:
         return _count(env or {}, "SGLANG_DISAGG_STAGING_POOL_SIZE_MB", 4096) << 20

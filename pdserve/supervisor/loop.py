@@ -210,11 +210,11 @@ class Loop:
             self.gateway.publish(document(self.state, self.allocation, settings))
 
     def _follow_goal(self) -> None:
-        old, desired = self.allocation, self.state.desired
-        if old.topology is not desired.topology or old.router.only != desired.router.only:
-            host = old.host.with_budget(desired.topology.total_gpu_budget)
-            router = replace(old.router, only=desired.router.only)
-            self._current.replace(replace(old, topology=desired.topology, host=host, router=router))
+        old, goal, choice = self.allocation, self.state.desired.topology, self.state.desired.router
+        router = replace(old.router, implementation=choice.implementation, only=choice.only)
+        if old.topology is not goal or old.router != router:
+            host = old.host.with_budget(goal.total_gpu_budget)
+            self._current.replace(replace(old, topology=goal, host=host, router=router))
 
     def _carry_out(self, action: m.Action) -> None:
         match action:

@@ -61,7 +61,7 @@ def wanted(topology: Topology) -> list[DesiredWorker]:
 
 def sole_kind(topology: Topology) -> Kind | None:
     """All that its router can serve. None if that one routes by name."""
-    if topology.router_implementation == "smg" or not topology.models:
+    if topology.router_implementation != "sglang-router" or not topology.models:
         return None
     return topology.models[0].model_name, not topology.models[0].prefill_workers
 

@@ -109,12 +109,16 @@ def _allocated(state: ControlState, event: m.Allocated) -> None:
 def _choose_router(state: ControlState, choice: m.RouterChoice) -> None:
     desired, observed, old = state.desired, state.observed, state.desired.router
     desired.router = choice
-    if (choice.only, choice.args) != (old.only, old.args):
+    if (choice.implementation, choice.only, choice.args) != (
+        old.implementation,
+        old.only,
+        old.args,
+    ):
         desired.replace[ROUTER] = observed.router.life
     if old.only and not choice.only:
         _say(state, "note", "smg takes over from sglang-router, which cannot route by name")
-    elif choice.only and not old.only:
-        _say(state, "note", "sglang-router takes over from smg")
+    elif choice.implementation != old.implementation:
+        _say(state, "note", f"{choice.implementation} takes over from {old.implementation}")
     observed.only = choice.only or observed.only
 
 

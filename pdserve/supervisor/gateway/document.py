@@ -20,7 +20,7 @@ def document(state: ControlState, allocation: Allocation, settings: Gateway) -> 
         workers=tuple(_worker(state, allocation, unit) for unit in observed.workers),
         router=wire.Router(
             url=allocation.url(ROUTER),
-            implementation="sglang-router" if observed.only else "smg",
+            implementation=allocation.router.implementation,
             life=observed.router.serial,
             up=observed.router.usable,
             in_step={unit.id for unit in observed.workers if unit.routed} == observed.route,

@@ -15,6 +15,7 @@ from pdserve.supervisor.current import Current
 from pdserve.supervisor.health.probes import Prober
 from pdserve.topology.ids import FRONTS, ROUTER
 from pdserve.topology.model import Role
+from pdserve.topology.roles import SIDES
 
 _RETIME_EVERY = 7  # rounds. A prime, so that it comes to each pair in turn.
 
@@ -68,7 +69,7 @@ class ProbeScheduler:
             await current.sleep(lambda topology: topology.health.interval)
             self._rounds += 1
             ready = [unit for unit in observed.workers if unit.state is State.READY]
-            paths: list[Path] = [(unit.id,) for unit in ready if unit.role is Role.DIRECT]
+            paths: list[Path] = [(unit.id,) for unit in ready if unit.role not in SIDES]
             for pool in dict.fromkeys(unit.pool for unit in ready):
                 prefills, decodes = (
                     [unit.id for unit in ready if (unit.pool, unit.role) == (pool, role)]
