@@ -5,10 +5,7 @@ from pathlib import Path
 import pdserve
 
 # The gateway shares these with other packages. Take a name out when it is mended, and add none.
-STILL_SHARED = {
-    *("Attempt", "Document", "Gateway", "Handler", "Life"),
-    *("Metrics", "Request", "Route", "Tls", "_Histogram"),
-}
+STILL_SHARED = {"Document"}
 
 
 def test_no_two_classes_share_a_name():

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.sockets import socket_address
 from pdserve.status.requests import RequestRecord
 from pdserve.status.schema import Assignment, Assignments, Change, Event, Status
 from pdserve.store import Store
@@ -143,7 +144,7 @@ class AdminClient:
                 if self._store:
                     connection.sock = socket.socket(socket.AF_UNIX)
                     connection.sock.settimeout(timeout)
-                    with wire.socket_address(self._store) as address:
+                    with socket_address(self._store.folder / wire.SOCKET) as address:
                         connection.sock.connect(address)
                 connection.request(method, f"/admin/{path}", data, headers)
                 reply = stack.enter_context(connection.getresponse())

@@ -13,6 +13,7 @@ from pdserve.errors import UsageError
 from pdserve.host.files import write_atomically
 from pdserve.host.http import fits_a_header
 from pdserve.process.tasks import first_of
+from pdserve.sockets import socket_address
 from pdserve.supervisor.loop import Loop
 from pdserve.topology.model import LOOPBACK, http_url
 
@@ -35,7 +36,7 @@ async def listen(loop: Loop, secret: str, *, own_process: bool) -> AsyncIterator
     path = store.folder / wire.SOCKET
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as private, socket.create_server((LOOPBACK, port)) as public:
-        with wire.socket_address(store) as address:
+        with socket_address(store.folder / wire.SOCKET) as address:
             private.bind(address)
         path.chmod(0o600)
         private.listen(socket.SOMAXCONN)

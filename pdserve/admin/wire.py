@@ -1,8 +1,5 @@
 """What the admin API's two ends agree on. It imports nothing heavy."""
 
-import contextlib
-import os
-from collections.abc import Iterator
 from typing import Any
 
 from pdserve.errors import (
@@ -13,7 +10,6 @@ from pdserve.errors import (
     StartError,
     UsageError,
 )
-from pdserve.store import Store
 
 TOKEN_VARIABLE = "PDSERVE_ADMIN_TOKEN"
 SOCKET = "admin.sock"
@@ -37,13 +33,3 @@ def error_to_json(error: PdserveError) -> tuple[dict[str, str], int]:
 
 def error_from_json(message: dict[str, Any]) -> PdserveError:
     return _KINDS.get(message.get("kind", ""), _KINDS["failed"])[0](message["detail"])
-
-
-@contextlib.contextmanager
-def socket_address(store: Store) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, so it is reached through its open folder."""
-    folder = os.open(store.folder, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{SOCKET}"
-    finally:
-        os.close(folder)

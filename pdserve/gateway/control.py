@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from pdserve.gateway.control_client import socket_address
+from pdserve.sockets import socket_address
 from pdserve.status import gateway as wire
 
 _log = logging.getLogger(__name__)

@@ -3,26 +3,16 @@
 import asyncio
 import contextlib
 import itertools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from pdserve.sockets import socket_address
 from pdserve.status import gateway as wire
 
 Report = wire.Ack | wire.Draining | wire.Poison
-
-
-@contextlib.contextmanager
-def socket_address(path: Path) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, so it is reached through its open folder."""
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
 
 
 class ControlClient:

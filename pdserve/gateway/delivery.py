@@ -16,6 +16,7 @@ from pdserve.gateway.workers import WorkerLife
 BACK_OFF = (0.0, 0.05, 0.25, 1.0, 2.0)
 _INQUEST_SECONDS = 0.25
 _TRIAL_INQUEST_SECONDS = 2.0
+_VERDICT_SECONDS = 2.0
 _SHORTAGE_PAUSE = 0.25
 _ROUTERS_OWN = (401, 403, 408, 413, 429)  # its keys and limits, which no retry may go round
 
@@ -211,6 +212,7 @@ class Delivery:
         wait = _TRIAL_INQUEST_SECONDS if apart else _INQUEST_SECONDS
         if ending == "lost" or await self._upstreams.inquest(lives, wait):
             self._strikes.note_trial(apart if apart and ending != "unreachable" else ())
+            await self._hear_supervisor()
             self._judge()
             if apart is not None:
                 await asyncio.sleep(self._strikes.adjournment)
@@ -221,6 +223,14 @@ class Delivery:
         self._errors += 1
         await asyncio.sleep(BACK_OFF[self._errors - 1])
         self._judge()
+
+    async def _hear_supervisor(self) -> None:
+        """We see a death first, but only it can tell that the worker was killed from outside."""
+        strikes, deadline = self._strikes, time.monotonic() + _VERDICT_SECONDS
+        while strikes.convicted and (left := deadline - time.monotonic()) > 0:
+            if all(x.worker.state in ("hung", "dead") or not x.listed for x in strikes.deaths):
+                return
+            await self._upstreams.change(left)
 
     def _judge(self) -> None:
         if self._strikes.convicted:

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Callable
 from pathlib import Path
 
-from pdserve.status.gateway import Tls
+from pdserve.status.gateway import TlsFiles
 
 _BACKLOG = 16384
 _HANDSHAKE_SECONDS = 10
@@ -20,7 +20,7 @@ class Listener:
         self._version: object = None
         self._closed = False
 
-    async def listen(self, tls: Tls | None) -> str | None:
+    async def listen(self, tls: TlsFiles | None) -> str | None:
         """Starts, or takes up a changed certificate. After an error, all stays as it was."""
         try:
             version = tls and (tls, _modified(tls))
@@ -49,11 +49,11 @@ class Listener:
             self._server.close()
 
 
-def _modified(tls: Tls) -> list[int]:
+def _modified(tls: TlsFiles) -> list[int]:
     return [Path(name).stat().st_mtime_ns for name in (tls.cert, tls.key)]
 
 
-def _context(tls: Tls) -> ssl.SSLContext:
+def _context(tls: TlsFiles) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     context.load_cert_chain(tls.cert, tls.key, password="")  # or OpenSSL asks the terminal

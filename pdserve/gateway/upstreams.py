@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import msgspec
 
 from pdserve.gateway import picking
-from pdserve.gateway.http.upstream import ConnectionPool
+from pdserve.gateway.http.upstream import UpstreamPool
 from pdserve.gateway.workers import Directory, WorkerLife
 from pdserve.status import gateway as wire
 
@@ -27,7 +27,7 @@ class _ModelInfo(msgspec.Struct):
 class Upstreams:
     def __init__(self, report: Callable[[wire.FromGateway], None]) -> None:
         self.directory = Directory()
-        self.pool = ConnectionPool()
+        self.pool = UpstreamPool()
         self.report = report
         self.unsupervised_since: float | None = None
         self.on_router_loss: set[Callable[[], None]] = set()

@@ -30,7 +30,7 @@ class _Value(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class Tls(_Value, frozen=True, kw_only=True):
+class TlsFiles(_Value, frozen=True, kw_only=True):
     cert: str
     key: str
 
@@ -97,7 +97,7 @@ class Document(_Message, frozen=True, kw_only=True):
     api_key: str | None = None
     probe_key: str | None = None  # a request with it in `x-pdserve-probe` is not a client's
     hold: float = 1800
-    tls: Tls | None = None
+    tls: TlsFiles | None = None
     origins: tuple[str, ...] = ("*",)  # of web pages that may call the API
     limits: Limits = Limits()
 

@@ -207,3 +207,19 @@ def test_a_request_that_meets_many_hangs_of_one_cause_is_no_poison(rig, client, 
     assert asking.text() == unbroken
     rig.kill("decode-2")
     del rig.workers["decode-2"]
+
+
+def test_a_conviction_waits_to_hear_that_the_last_death_came_from_outside(rig, client, unbroken):
+    frozen = freeze(rig, "decode")
+    asking = Asking(rig, client, count=LONG)
+    for attempt in range(2):
+        victim = asking.workers(attempt)[1]
+        rig.tell(victim, "dead")
+        rig.workers[victim] = replace(rig.workers[victim], life=rig.workers[victim].life + 1000)
+        rig.tell(victim, "serving")
+    victim = asking.workers(2)[1]
+    rig.kill(victim)
+    until(lambda: rig.record(asking.id).attempts[-1].ending != "open")
+    rig.tell(victim, "dead", blameless=True)
+    thaw(rig, frozen, but=victim)
+    assert asking.text() == unbroken

@@ -183,7 +183,7 @@ def test_requests_are_explained_without_their_text(rig, client):
 
 
 def test_tls_is_taken_up_while_serving_and_a_bad_certificate_changes_nothing(rig, tmp_path):
-    tls = wire.Tls(cert=str(tmp_path / "cert.pem"), key=str(tmp_path / "key.pem"))
+    tls = wire.TlsFiles(cert=str(tmp_path / "cert.pem"), key=str(tmp_path / "key.pem"))
 
     def streams():
         trust = ssl.create_default_context(cafile=tls.cert)
@@ -194,7 +194,7 @@ def test_tls_is_taken_up_while_serving_and_a_bad_certificate_changes_nothing(rig
         make_certificate(tls.cert, tls.key)
         assert rig.publish(tls=tls).error is None
         assert streams()
-    assert "gateway.tls" in rig.publish(tls=wire.Tls(cert=tls.key, key=tls.key)).error
+    assert "gateway.tls" in rig.publish(tls=wire.TlsFiles(cert=tls.key, key=tls.key)).error
     assert streams()
 
 

@@ -154,7 +154,7 @@ class _Connection(asyncio.Protocol):
             transport.abort()
 
 
-class ConnectionPool:
+class UpstreamPool:
     def __init__(self) -> None:
         self._idle: dict[str, dict[_Connection, None]] = {}
 

@@ -30,7 +30,7 @@ def document(state: ControlState, allocation: Allocation, settings: Gateway) -> 
         api_key=allocation.api_key,
         probe_key=allocation.router.key,
         hold=settings.hold,
-        tls=wire.Tls(cert=tls.cert, key=tls.key) if tls else None,
+        tls=wire.TlsFiles(cert=tls.cert, key=tls.key) if tls else None,
         origins=arguments.origins(args),
         limits=wire.Limits(body=arguments.largest_body(args) or wire.Limits().body),
     )
