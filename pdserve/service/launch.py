@@ -20,7 +20,9 @@ from pdserve.store import Store
 _SUPERVISOR = "pdserve.cli.supervise"
 
 
-def _prepare(options: StartOptions, store: Store) -> tuple[tuple[str, ...], dict[str, str], list[int]]:
+def _prepare(
+    options: StartOptions, store: Store
+) -> tuple[tuple[str, ...], dict[str, str], list[int]]:
     """Init's command, environment and descriptors. The topology may hold secrets, so it is in
     memory, and on no command line.
     """
