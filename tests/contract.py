@@ -146,6 +146,8 @@ class EngineContract:
         assert http.get(f"http://127.0.0.1:{port}/health").status_code == 200
 
     def test_managing_the_routers_workers_needs_the_key(self, deployment):
-        assert http.get(f"{deployment.router_url}/workers").status_code == 401
         adding = {"url": worker(deployment, "decode-0").url}
-        assert http.post(f"{deployment.router_url}/workers", json=adding).status_code == 401
+        router = deployment.status().router.internal_url
+        for url, refusal in ((router, 401), (deployment.router_url, 404)):
+            assert http.get(f"{url}/workers").status_code == refusal
+            assert http.post(f"{url}/workers", json=adding).status_code == refusal

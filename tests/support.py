@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 import pdserve
 from pdserve.process import tree
@@ -25,6 +26,17 @@ SIMULATED = {
     "decode": {"count": 1},
     "router": {"port": 0},
 }
+# The gateway hides what a router does wrong, so what routers must get right is tried without it.
+FRONTS = {
+    "gateway": {"router": {"port": 0}},
+    "sglang-router": {"gateway": False, "router": {"port": 0, "implementation": "sglang-router"}},
+    "smg": {"gateway": False, "router": {"port": 0, "implementation": "smg"}},
+}
+NO_GATEWAY = {"gateway": False}
+on_every_front = pytest.mark.parametrize("front", FRONTS.values(), ids=list(FRONTS))
+with_and_without_gateway = pytest.mark.parametrize(
+    "front", [{}, NO_GATEWAY], ids=["gateway", "no gateway"]
+)
 http = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
 

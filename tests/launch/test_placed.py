@@ -40,7 +40,9 @@ def test_a_dry_run_on_another_host_avoids_its_busy_card_and_says_why(cli):
         if gpu["holders"]
     }
     path = cli.topology(engine="sglang", prefill={"tp": 2})
-    *workers, _ = cli.json("up", path, "--dry-run", "--host-file", host)["processes"]
+    *workers, _router, _gateway = cli.json("up", path, "--dry-run", "--host-file", host)[
+        "processes"
+    ]
     assert busy
     assert busy.isdisjoint(gpu for worker in workers for gpu in worker["gpu_ids"])
     assert "avoids busy GPU" in cli.run("up", path, "--dry-run", "--host-file", host).stdout
@@ -89,7 +91,7 @@ def test_workers_on_one_card_split_its_memory_and_start_in_turn(plan, tmp_path, 
     assert [flag(made, id_, "--mem-fraction-static") for id_ in made.workers] == fractions
     observed = Observed(gpus=made.host.supply)
     for id_, each in made.workers.items():
-        observed.add(Unit(id_, each.template, each.spec.gpu_ids))
+        observed.add(Unit(id_, each.template, each.spec.gpu_ids, gpus=frozenset(each.spec.gpu_ids)))
     assert restarts.in_turn(observed, list(map(Start, made.workers))) == [Start("prefill-0")]
 
 

@@ -120,8 +120,8 @@ def test_no_two_processes_share_a_port_even_with_dp_attention(plan):
     role = {"count": 2, "tp": 2, "args": ["--attn-dp-size", 2]}
     described = plan(prefill=role, decode=role, ports={"decode": 20001}).describe()
     ports = [port for process in described["processes"] for port in process["ports"]]
-    assert len(set(ports)) == len(ports) == 4 * (2 + 7) + 2 + 2
-    assert all("--dist-init-addr" in process["argv"] for process in described["processes"][:-1])
+    assert len(set(ports)) == len(ports) == 4 * (2 + 7) + 2 + 2 + 1
+    assert all("--dist-init-addr" in process["argv"] for process in described["processes"][:-2])
 
 
 def test_a_proxy_is_bypassed_without_losing_the_users_exceptions(plan, monkeypatch):
@@ -147,9 +147,10 @@ def test_the_router_follows_from_the_workers(plan):
     def argv(**keys):
         return set(plan(**keys).process("router").argv)
 
-    assert {"sglang_router.launch_router", "--pd-disaggregation"} <= argv()
-    assert "--pd-disaggregation" not in argv(prefill=None, decode=None, direct={})
-    assert {"smg.launch_router", "--enable-igw"} <= argv(direct={})
+    assert {"sglang_router.launch_router", "--pd-disaggregation"} <= argv(gateway=False)
+    assert "--pd-disaggregation" not in argv(gateway=False, prefill=None, decode=None, direct={})
+    assert {"smg.launch_router", "--enable-igw"} <= argv(gateway=False, direct={})
+    assert {"smg.launch_router", "--enable-igw", "--disable-retries"} <= argv()
 
 
 def test_a_public_router_is_warned_of(plan):

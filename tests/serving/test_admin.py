@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import complete, http, serve, wait_for
+from support import complete, http, serve, wait_for, with_and_without_gateway
 
 import pdserve
 from pdserve.store import Store
@@ -152,18 +152,29 @@ def test_a_model_is_loaded_and_unloaded_by_name(up, call):
     wait_for(lambda: up.admin.events(1)[0].cause == "every change is done")
 
 
-def test_sglang_router_takes_the_key_too_and_it_shows_nowhere(tmp_path, monkeypatch):
+@with_and_without_gateway
+@pytest.mark.parametrize("implementation", ["sglang-router", "smg"])
+@pytest.mark.slow
+def test_either_router_takes_the_key_and_it_shows_nowhere(
+    tmp_path, monkeypatch, implementation, front
+):
     monkeypatch.setenv("MINE", KEY)
     monkeypatch.setenv("PDSERVE_ADMIN_TOKEN", "chosen")
-    with serve(tmp_path, router={"port": 0, "api_key": "MINE"}) as up:
+    router = {"port": 0, "api_key": "MINE", "implementation": implementation}
+    with serve(tmp_path, **front, router=router) as up:
         status = up.status()
         with pytest.raises(AssertionError):
             complete(up.router_url)
         body, headers = {"model": "tiny", "prompt": "a"}, {"Authorization": f"Bearer {KEY}"}
         assert http.post(f"{up.router_url}/v1/completions", json=body, headers=headers).is_success
-        assert http.get(f"{up.router_url}/workers", headers=headers).status_code in (401, 403)
+        managing = f"{status.router.internal_url}/workers"
+        assert http.get(managing, headers=headers).status_code in (401, 403)
+        if status.gateway:
+            assert http.get(f"{up.router_url}/workers", headers=headers).status_code == 404
         assert KEY not in str([p.cmdline() for p in psutil.Process(os.getpid()).children(True)])
-        assert KEY not in status.model_dump_json() + "".join(up.admin.logs("router"))
+        assert KEY not in status.model_dump_json() + "".join(
+            line for each in status.processes for line in up.admin.logs(each.id)
+        )
         assert pdserve.AdminClient(url=status.admin_url, token="chosen").status()
 
 

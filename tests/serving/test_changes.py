@@ -22,6 +22,7 @@ from support import (
     wait_for,
     wait_until_gone,
     wait_until_mended,
+    with_and_without_gateway,
     worker,
     write_topology,
 )
@@ -54,9 +55,10 @@ def served(url):
     return sorted(model["id"] for model in http.get(f"{url}/v1/models").json()["data"])
 
 
+@with_and_without_gateway
 @pytest.mark.parametrize("router", ["sglang-router", "smg"])
-def test_scaling_switching_and_applying_under_load_lose_nothing(tmp_path, router):
-    keys = IN_PLACE | {"router": {"port": 0, "implementation": router}, "gpu_budget": 5}
+def test_scaling_switching_and_applying_under_load_lose_nothing(tmp_path, router, front):
+    keys = front | IN_PLACE | {"router": {"port": 0, "implementation": router}, "gpu_budget": 5}
     with serve(tmp_path, **keys) as up, steady_load(up.router_url, max_tokens=30) as results:
         up.admin.scale(prefill=2, decode=2)
         before = set(pids(up).values())
@@ -79,8 +81,9 @@ def test_scaling_switching_and_applying_under_load_lose_nothing(tmp_path, router
     assert len(set(map(str, results))) == 1
 
 
-def test_a_switch_waits_for_requests_and_falls_back_to_a_restart(tmp_path):
-    with serve(tmp_path, **IN_PLACE) as up:
+@with_and_without_gateway
+def test_a_switch_waits_for_requests_and_falls_back_to_a_restart(tmp_path, front):
+    with serve(tmp_path, **front, **IN_PLACE) as up:
         with streaming(up.router_url, 600) as rest:
             up.admin.scale(decode=2)
             inject_fault(up, "decode-1", "no-switch")
@@ -123,13 +126,14 @@ def test_workers_of_other_weights_are_never_paired(tmp_path):
         assert complete(up.router_url)
 
 
-def test_router_arguments_that_do_not_work_are_rolled_back(tmp_path):
-    with serve(tmp_path) as up:
+@with_and_without_gateway
+def test_router_arguments_that_do_not_work_are_rolled_back(tmp_path, front):
+    with serve(tmp_path, **front) as up:
         with pytest.raises(pdserve.ChangeError, match="the router exited"):
-            up.apply(topology(tmp_path, router={"port": 0, "args": ["--no-such-flag"]}))
+            up.apply(topology(tmp_path, **front, router={"port": 0, "args": ["--no-such-flag"]}))
         assert complete(up.router_url)
         with pytest.raises(pdserve.ConflictError, match=r"router\.port cannot change"):
-            up.apply(topology(tmp_path, router={"port": 1}))
+            up.apply(topology(tmp_path, **front, router={"port": 1}))
 
 
 def test_health_settings_take_effect_on_what_already_runs(tmp_path):
@@ -146,15 +150,17 @@ def test_health_settings_take_effect_on_what_already_runs(tmp_path):
             wait_for(lambda n=number, c=cause: c in causes(up, f"decode-{n}"))
 
 
-def test_a_longer_drain_and_another_router_take_effect(tmp_path):
+@with_and_without_gateway
+def test_a_longer_drain_and_another_router_take_effect(tmp_path, front):
     def runs(module):
         mapped = psutil.Process(worker(up, "router").pid).memory_maps()
         return any(f"/{module}/" in each.path for each in mapped)
 
     with contextlib.ExitStack() as streams:
-        with serve(tmp_path, timeouts={"drain": 0.2}) as up:
+        first = {"port": 0, "implementation": "sglang-router"}
+        with serve(tmp_path, **front, router=first, timeouts={"drain": 0.2}) as up:
             for name, module in (("smg", "smg"), ("sglang-router", "sglang_router")):
-                keys = {"router": {"port": 0, "implementation": name}}
+                keys = front | {"router": {"port": 0, "implementation": name}}
                 up.apply(topology(tmp_path, **keys, timeouts={"drain": 0.2}))
                 assert runs(module)
                 assert complete(up.router_url)
@@ -165,8 +171,10 @@ def test_a_longer_drain_and_another_router_take_effect(tmp_path):
         assert len(rest()) == 801
 
 
-def test_a_second_model_swaps_the_router_without_cutting_a_stream(tmp_path):
-    with serve(tmp_path) as up:
+@with_and_without_gateway
+def test_a_second_model_is_added_without_cutting_a_stream(tmp_path, front):
+    """Without a gateway, this swaps the router."""
+    with serve(tmp_path, **front) as up:
         before, url = pids(up), up.router_url
         with streaming(url, 2000) as rest:
             up.admin.assign([{"model_name": "org/second", "num_nodes": 1}])
@@ -237,7 +245,7 @@ def test_assignments_outlast_a_crash_until_the_file_changes_or_is_reset(cli):
     cli.run("down", "--force")
 
     def planned(*more):
-        return [each["id"] for each in cli.json("up", path, "--dry-run", *more)["processes"][:-1]]
+        return [each["id"] for each in cli.json("up", path, "--dry-run", *more)["processes"][:-2]]
 
     cli.topology(prefill={"count": 2})
     assert planned() == ["tiny/prefill-0", "tiny/prefill-1", "tiny/decode-0", "org/second/direct-0"]
@@ -253,32 +261,33 @@ def test_assignments_outlast_a_crash_until_the_file_changes_or_is_reset(cli):
     assert "simulated crash" in cli.json("doctor", "--logs")["findings"][0]["evidence"]
 
 
-def test_drift_is_mended(tmp_path):
-    with serve(tmp_path, health={"reconcile": 0.2}) as up:
+@with_and_without_gateway
+def test_drift_is_mended(tmp_path, front):
+    with serve(tmp_path, **front, health={"reconcile": 0.2}) as up:
         http.post(
             f"{worker(up, 'decode-0').url}/update_weights_from_disk", json={"model_path": "z"}
         )
         wait_until_mended(up, "decode-0")
         assert "serves the wrong model: tiny from z" in causes(up, "decode-0")
 
-        router = worker(up, "router")
+        router = worker(up, "router").internal_url
         key = up._runner._running[1].allocation.router.key
         headers = {"Authorization": f"Bearer {key}"}
 
         def listed():
-            found = http.get(f"{router.url}/workers", headers=headers).json()["workers"]
+            found = http.get(f"{router}/workers", headers=headers).json()["workers"]
             return {each["url"]: each["id"] for each in found}
 
         before, url = listed(), worker(up, "decode-0").url
         stale = {"url": url.replace("127.0.0.1", "localhost"), "worker_type": "decode"}
 
         def planted():
-            http.post(f"{router.url}/workers", json=stale, headers=headers)
+            http.post(f"{router}/workers", json=stale, headers=headers)
             return stale["url"] in listed()
 
         wait_for(planted)
         wait_for(lambda: listed() == before)
-        http.delete(f"{router.url}/workers/{before[url]}", headers=headers).raise_for_status()
+        http.delete(f"{router}/workers/{before[url]}", headers=headers).raise_for_status()
         wait_for(lambda: (now := listed()).keys() == before.keys() and now[url] != before[url])
 
 
@@ -327,9 +336,10 @@ def occupy(streams, up, id_, tokens):
 
 
 @pytest.mark.parametrize("interrupt", ["scale back", "stop"])
-def test_an_interrupted_switch_loses_no_request(tmp_path, interrupt):
+@with_and_without_gateway
+def test_an_interrupted_switch_loses_no_request(tmp_path, interrupt, front):
     with contextlib.ExitStack() as streams:
-        with serve(tmp_path, **IN_PLACE, **NO_RETRIES, decode={"count": 2}) as up:
+        with serve(tmp_path, **IN_PLACE, **NO_RETRIES, **front, decode={"count": 2}) as up:
             rests = occupy(streams, up, "decode-1", 1000)
             up.admin.scale(prefill=2, decode=1, wait=False)
             wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
@@ -339,8 +349,9 @@ def test_an_interrupted_switch_loses_no_request(tmp_path, interrupt):
         assert {len(rest()) for rest in rests} == {1001}
 
 
-def test_a_worker_that_dies_as_it_returns_to_prefill_is_started_afresh(tmp_path):
-    with serve(tmp_path, **IN_PLACE, **NO_RETRIES, prefill={"count": 2}) as up:
+@with_and_without_gateway
+def test_a_worker_that_dies_as_it_returns_to_prefill_is_started_afresh(tmp_path, front):
+    with serve(tmp_path, **IN_PLACE, **NO_RETRIES, **front, prefill={"count": 2}) as up:
         up.admin.scale(prefill=1, decode=2)
         with contextlib.ExitStack() as streams:
             occupy(streams, up, "decode-1", 9000)

@@ -5,7 +5,7 @@ import socket
 
 import psutil
 import pytest
-from support import ROOT, complete, family, streaming, survivors, wait_for
+from support import FRONTS, ROOT, complete, family, streaming, survivors, wait_for
 
 import pdserve
 
@@ -52,13 +52,17 @@ def test_a_dry_run_needs_no_gpu_and_no_model(cli, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("INHERITED", "1")
     path = ROOT / "topologies/2p2d-tp2.yaml"
-    *workers, router = cli.json("up", path, "--dry-run", "--env", "A=b=c")["processes"]
+    *workers, router, gateway = cli.json("up", path, "--dry-run", "--env", "A=b=c")["processes"]
     assert [(w["id"], w["gpu_ids"], w["env"]["A"]) for w in workers] == [
         ("prefill-0", [0, 1], "b=c"),
         ("prefill-1", [2, 3], "b=c"),
         ("decode-0", [4, 5], "b=c"),
         ("decode-1", [6, 7], "b=c"),
     ]
+    assert (router["role"], gateway["role"], gateway["ports"]) == ("router", "gateway", [8000])
+    assert 8000 not in router["ports"]
+    alone = cli.topology(gateway=False, router={})
+    router = cli.json("up", alone, "--dry-run")["processes"][-1]
     assert (router["role"], router["ports"][0]) == ("router", 8000)
     assert "INHERITED" not in workers[0]["env"]
     assert "--model-path is unresolved" in cli.run("up", path, "--dry-run").stdout
@@ -145,9 +149,12 @@ def test_a_failed_start_exits_with_1_and_is_remembered(cli, mode):
     assert (status.state, [w.state for w in status.workers]) == ("failed", ["stopped", "failed"])
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "down"])
-def test_a_stop_finishes_the_request_in_flight(cli, how):
-    process, status = cli.up()
+@pytest.mark.parametrize(
+    ("how", "front"),
+    [(signal.SIGINT, "gateway"), (signal.SIGTERM, "gateway"), *(("down", f) for f in FRONTS)],
+)
+def test_a_stop_finishes_the_request_in_flight(cli, how, front):
+    process, status = cli.up(**FRONTS[front])
     everyone = family(process.pid)
     assert status.pid == process.pid
     with streaming(status.router_url, 200) as rest:

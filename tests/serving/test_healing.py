@@ -1,4 +1,4 @@
-"""Faults in running processes, behind the real router. Simulated engine."""
+"""Faults in running processes, behind the gateway or a real router alone. Simulated engine."""
 
 import os
 import signal
@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support import (
+    FRONTS,
+    NO_GATEWAY,
     causes,
     complete,
     family,
     http,
     inner,
+    on_every_front,
     restarts,
     serve,
     steady_load,
@@ -19,6 +22,7 @@ from support import (
     survivors,
     wait_for,
     wait_until_mended,
+    with_and_without_gateway,
     worker,
 )
 
@@ -32,12 +36,14 @@ QUICK = {"interval": 0.3, "hang": 2}
 TWO = {"count": 2}
 
 
-def test_each_process_comes_back_after_a_kill_and_nothing_leaks(tmp_path):
-    with serve(tmp_path) as deployment:
+@on_every_front
+def test_each_process_comes_back_after_a_kill_and_nothing_leaks(tmp_path, front):
+    everyone = ["prefill-0", "decode-0", "router", *(["gateway"] * front.get("gateway", True))]
+    with serve(tmp_path, **front) as deployment:
         text, before = complete(deployment.router_url), worker(deployment, "prefill-0")
         for id_ in ("prefill-0", "decode-0"):
             inject_fault(deployment, id_, "stray-child")
-        for id_ in ("prefill-0", "decode-0", "router"):
+        for id_ in everyone:
             victim = psutil.Process(worker(deployment, id_).pid)
             old = family(victim.ppid())
             victim.kill()
@@ -46,7 +52,7 @@ def test_each_process_comes_back_after_a_kill_and_nothing_leaks(tmp_path):
             assert survivors(old) == []
             assert "was killed by SIGKILL" in causes(deployment, id_)
         assert worker(deployment, "prefill-0").bootstrap_port != before.bootstrap_port
-        assert restarts(deployment) == {"prefill-0": 1, "decode-0": 1, "router": 1}
+        assert restarts(deployment) == dict.fromkeys(everyone, 1)
 
 
 def signal_to(number, find=int):
@@ -69,13 +75,19 @@ FAULTS = {
     "transfers hang": ("prefill-1", injected("broken-kv"), "no answer for 2 s"),
     "wrong text": ("decode-1", injected("corrupt-kv"), "wrong text"),
     "router stopped": ("router", signal_to(signal.SIGSTOP), "stopped by a signal"),
+    "gateway stopped": ("gateway", signal_to(signal.SIGSTOP), "stopped by a signal"),
 }
+WITHOUT_GATEWAY = [
+    (name, router)
+    for name in ("inner process dies", "stuck scheduler", "router stopped")
+    for router in ("sglang-router", "smg")
+]
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_found_and_only_its_owner_restarts(tmp_path, name):
+@pytest.mark.parametrize(("name", "front"), [(n, "gateway") for n in FAULTS] + WITHOUT_GATEWAY)
+def test_a_fault_is_found_and_only_its_owner_restarts(tmp_path, name, front):
     id_, strike, cause = FAULTS[name]
-    with serve(tmp_path, prefill=TWO, decode=TWO, health=QUICK) as deployment:
+    with serve(tmp_path, **FRONTS[front], prefill=TWO, decode=TWO, health=QUICK) as deployment:
         text = complete(deployment.router_url)
         strike(deployment, id_)
         wait_until_mended(deployment, id_)
@@ -91,8 +103,9 @@ def test_a_fault_of_one_pair_is_mended_whichever_side_holds_it(tmp_path):
         assert restarts(deployment).keys() <= {"prefill-0", "decode-1"}
 
 
-def test_a_worker_that_computes_in_silence_leaves_the_router_but_is_not_killed(tmp_path):
-    with serve(tmp_path, decode=TWO, health=QUICK) as deployment:
+@with_and_without_gateway
+def test_a_worker_that_computes_in_silence_leaves_the_router_but_is_not_killed(tmp_path, front):
+    with serve(tmp_path, **front, decode=TWO, health=QUICK) as deployment:
         inject_fault(deployment, "decode-0", "spin")
         wait_for(lambda: "takes no steps" in worker(deployment, "decode-0").detail)
         wait_for(lambda: not worker(deployment, "decode-0").in_router)
@@ -127,23 +140,25 @@ def test_a_queue_at_the_healthy_end_does_not_hide_a_broken_worker(tmp_path):
         assert restarts(deployment) == {"decode-0": 1}
 
 
-def test_a_queue_in_the_router_is_not_a_fault(tmp_path):
+@with_and_without_gateway
+def test_a_queue_in_the_router_is_not_a_fault(tmp_path, front):
     router = {
         "port": 0,
         "args": ["--max-concurrent-requests", 1, "--rate-limit-tokens-per-second", 0],
     }
-    with serve(tmp_path, router=router, health=QUICK) as deployment:
+    with serve(tmp_path, **front, router=router, health=QUICK) as deployment:
         assert complete(deployment.router_url, max_tokens=1200)  # for over twice `hang`
         assert "not proved" not in causes(deployment, "deployment")
 
 
-def test_direct_workers_share_the_traffic_and_take_all_of_it_in_a_crash_loop(tmp_path):
+@with_and_without_gateway
+def test_direct_workers_share_the_traffic_and_take_all_of_it_in_a_crash_loop(tmp_path, front):
     def prefilled(id_):
         loads = http.get(f"{worker(deployment, id_).url}/v1/loads").json()["loads"]
         return loads[0]["total_prefill_uncached_tokens"]
 
     fault = tmp_path / "fault"
-    keys = {"prefill": {"args": ["--sim-fault-file", str(fault)]}, "direct": {}}
+    keys = front | {"prefill": {"args": ["--sim-fault-file", str(fault)]}, "direct": {}}
     with serve(tmp_path, **keys, health={"max_restarts": 1}, timeouts={"drain": 1}) as deployment:
         with steady_load(deployment.router_url, prompt="word " * 100):
             assert wait_for(lambda: min(prefilled("prefill-0"), prefilled("direct-0")) > 500)
@@ -160,19 +175,24 @@ def test_direct_workers_share_the_traffic_and_take_all_of_it_in_a_crash_loop(tmp
         assert wait_for(lambda: deployment.status().state == "ready")
 
 
-def test_a_rolling_restart_under_load_fails_no_request(tmp_path):
-    with serve(tmp_path, prefill=TWO, decode=TWO) as deployment:
+@on_every_front
+def test_a_rolling_restart_under_load_fails_no_request(tmp_path, front):
+    with serve(tmp_path, **front, prefill=TWO, decode=TWO) as deployment:
         with steady_load(deployment.router_url, max_tokens=20) as results:
             deployment.restart()
         assert len(set(results)) == 1
         assert list(restarts(deployment).values()) == [1, 1, 1, 1]
 
 
-def test_a_restart_finishes_a_request_in_flight_but_only_up_to_the_deadline(tmp_path):
-    with serve(tmp_path) as deployment, streaming(deployment.router_url, 300) as rest:
+@on_every_front
+def test_a_restart_finishes_a_request_in_flight(tmp_path, front):
+    with serve(tmp_path, **front) as deployment, streaming(deployment.router_url, 300) as rest:
         deployment.restart("decode-0")
         assert len(rest()) == 301
-    with serve(tmp_path, timeouts={"drain": 0.5}) as deployment:
+
+
+def test_without_a_gateway_a_restart_waits_only_up_to_the_deadline(tmp_path):
+    with serve(tmp_path, **NO_GATEWAY, timeouts={"drain": 0.5}) as deployment:
         with streaming(deployment.router_url, 200_000):
             deployment.restart("decode-0")
         assert "drain deadline" in causes(deployment, "decode-0")

@@ -26,7 +26,7 @@ def decode_is(cli, state, restarts=0):
 def test_sigkill_leaves_nothing_and_the_next_up_recovers(cli):
     process, _ = cli.up(decode=STRAY)
     everyone = family(process.pid)
-    assert len(everyone) == 1 + 3 + 1 + 2 * 2 + 1  # keepers, router, workers and the stray
+    assert len(everyone) == 1 + 4 + 2 + 2 * 2 + 1  # keepers, gateway, router, workers, the stray
     process.kill()
     wait_until_gone(everyone)
     assert cli.status().state == "failed"

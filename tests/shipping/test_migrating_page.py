@@ -32,7 +32,7 @@ def processes(tmp_path_factory):
 
 
 def test_each_worker_gets_the_scripts_flags_and_variables(processes):
-    workers = [process for process in processes if process["role"] != "router"]
+    workers = [process for process in processes if process["role"] not in ("router", "gateway")]
     exported = dict(re.findall(r"^export (\w+)=(.*)", SCRIPT, re.M))
     assert exported
     for worker, written in zip(workers, commands("sglang.launch_server"), strict=True):
