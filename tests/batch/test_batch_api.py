@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 from batch_support import DIRECT, jsonl, parsed, row, simulated_texts, texts
-from support import http, serve, steady_load, wait_for, worker
+from support import FRONTS, http, serve, steady_load, wait_for, worker
 
 from pdserve.batch import upload
 
@@ -169,8 +169,7 @@ def test_a_batch_takes_idle_workers_and_yields_to_users(tmp_path):
 
 
 def test_a_model_that_restarts_behind_smg_costs_no_row_and_a_mistyped_one_only_its_own(tmp_path):
-    router = {"port": 0, "implementation": "smg"}
-    with serve(tmp_path, **FEW_AT_ONCE, router=router) as up, client_for(up.status()) as client:
+    with serve(tmp_path, **FEW_AT_ONCE, **FRONTS["smg"]) as up, client_for(up.status()) as client:
         rows = [*(row(number, 30) for number in range(300)), row(300, model="tnyi")]
         batch = submit(client, jsonl(rows))
         wait_for(lambda: completed(client, batch))

@@ -17,7 +17,7 @@ from batch_support import (
     wait_for_chunks,
     write_rows,
 )
-from support import family, wait_for, wait_until_gone
+from support import FRONTS, family, wait_for, wait_until_gone
 
 from pdserve.host.ports import PortBook
 
@@ -90,7 +90,7 @@ def test_a_worker_that_is_killed_midway_costs_no_row(cli, tmp_path, out):
 
 
 def test_a_model_that_restarts_behind_smg_costs_no_row(cli, tmp_path, out):
-    status = cli.up(**DIRECT, router={"port": 0, "implementation": "smg"})[1]
+    status = cli.up(**DIRECT, **FRONTS["smg"])[1]
     source = write_rows(tmp_path / "in.jsonl", 400)
     command = ("batch", "run", source, "--url", status.router_url, "--concurrency", 4, "-o")
     process = cli.start(*command, out)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import (
     EXAMPLES,
+    NO_GATEWAY,
     REAL,
     complete,
     family,
@@ -51,10 +52,15 @@ print(json.dumps(flags))
 def test_the_installed_parsers_accept_our_command_lines_and_our_reserved_flags(tmp_path):
     uneven = {"tp": 2, "gpus": [1, 5], "args": ["--attn-dp-size", 2]}
     odd = write_topology(tmp_path, engine="sglang", prefill=uneven, trust_remote_code=True)
-    topologies = [
-        pdserve.load_topology(path, device=d) for path in (*EXAMPLES, odd) for d in ("cuda", "cpu")
+    layouts = [{}, {"direct": {}}, {"prefill": None, "decode": None, "direct": {}}]
+    alone = [
+        write_topology(tmp_path, f"{n}.yaml", engine="sglang", **NO_GATEWAY, **keys)
+        for n, keys in enumerate(layouts)
     ]
-    lines = [p["argv"] for t in topologies for p in dry_run(t).describe()["processes"]]
+    files = (*EXAMPLES, odd, *alone)
+    topologies = [pdserve.load_topology(path, device=d) for path in files for d in ("cuda", "cpu")]
+    processes = [p for t in topologies for p in dry_run(t).describe()["processes"]]
+    lines = [p["argv"] for p in processes if p["role"] != "gateway"]
     run = subprocess.run(
         [sys.executable, "-c", PARSE], input=json.dumps(lines), capture_output=True, text=True
     )
@@ -111,7 +117,7 @@ def test_tp_2_and_direct_workers_agree_behind_smg_and_outlive_their_fork_server(
     tmp_path, two_layer_model
 ):
     keys = {"prefill": {"tp": 2}, "decode": {"tp": 2}, "direct": {}, "args": ["--dtype", "float32"]}
-    with serve(tmp_path, **REAL | {"model": two_layer_model}, **keys) as deployment:
+    with serve(tmp_path, **REAL | {"model": two_layer_model}, **keys, **NO_GATEWAY) as deployment:
         direct = worker(deployment, "direct-0")
         expected = complete(direct.url, max_tokens=12, temperature=0)
         log = Store(deployment.name).log("decode-0")
