@@ -11,7 +11,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["pytester"]
-pytest.register_assert_rewrite("contract", "support", "world")
+pytest.register_assert_rewrite("batch_support", "contract", "support", "world")
 pytest.register_assert_rewrite("conformance", "conformance_engine", "scripted_worker")
 
 
@@ -33,3 +33,11 @@ def cli(tmp_path, monkeypatch):
     tool = Cli(tmp_path)
     yield tool
     tool.close()
+
+
+@pytest.fixture
+def scripted():
+    from batch_support import Scripted
+
+    with Scripted() as server:
+        yield server

@@ -20,16 +20,16 @@ HOSTS = ROOT / "tests/hosts"
 
 
 @pytest.fixture
-def plan(tmp_path):
-    def plan(host, **keys):
+def allocated(tmp_path):
+    def allocated(host, **keys):
         path = write_topology(tmp_path, **{"engine": "sglang"} | keys)
         return dry_run(pdserve.load_topology(path), host)
 
-    return plan
+    return allocated
 
 
-def flag(plan, id_, name):
-    return reserved.value_of(plan.process(id_).argv, name)
+def flag(allocation, id_, name):
+    return reserved.value_of(allocation.process(id_).argv, name)
 
 
 def test_a_dry_run_on_another_host_avoids_its_busy_card_and_says_why(cli):
@@ -59,15 +59,15 @@ def test_an_allocation_is_frozen_and_comes_back_whole_from_json(file):
         made.admin_port = 1
 
 
-def test_explicit_ids_win_with_a_warning(plan):
-    made = plan(HOSTS / "two-socket-pcie.json", prefill={"tp": 2, "gpus": [0, 7]})
+def test_explicit_ids_win_with_a_warning(allocated):
+    made = allocated(HOSTS / "two-socket-pcie.json", prefill={"tp": 2, "gpus": [0, 7]})
     assert made.process("prefill-0").gpu_ids == (0, 7)
     assert "with `gpus` left out it would get" in " ".join(made.warnings)
 
 
-def test_each_rank_gets_its_nearest_nic_and_its_numa_node(plan):
+def test_each_rank_gets_its_nearest_nic_and_its_numa_node(allocated):
     keys = {"prefill": {"tp": 3, "gpus": [0, 1, 7]}, "transfer": {"ib_device": "auto"}}
-    made = plan(HOSTS / "two-socket-pcie.json", **keys)
+    made = allocated(HOSTS / "two-socket-pcie.json", **keys)
     inventory, argv = made.host.inventory, made.process("prefill-0").argv
     nodes = {nic.name: nic.numa_node for nic in inventory.rdma}
     nics = json.loads(flag(made, "prefill-0", "--disaggregation-ib-device"))
@@ -85,9 +85,11 @@ def test_each_rank_gets_its_nearest_nic_and_its_numa_node(plan):
         ({"decode": {"args": "--mem-fraction-static 0.7"}}, ["0.375", "0.7"]),
     ],
 )
-def test_workers_on_one_card_split_its_memory_and_start_in_turn(plan, tmp_path, keys, fractions):
+def test_workers_on_one_card_split_its_memory_and_start_in_turn(
+    allocated, tmp_path, keys, fractions
+):
     (host := tmp_path / "one.json").write_text('{"gpus": [{"name": "L4", "memory_bytes": 24e9}]}')
-    made = plan(host, share_gpus=True, **keys)
+    made = allocated(host, share_gpus=True, **keys)
     assert [flag(made, id_, "--mem-fraction-static") for id_ in made.workers] == fractions
     observed = Observed(gpus=made.host.supply)
     for id_, each in made.workers.items():
@@ -95,20 +97,20 @@ def test_workers_on_one_card_split_its_memory_and_start_in_turn(plan, tmp_path, 
     assert restarts.in_turn(observed, list(map(Start, made.workers))) == [Start("prefill-0")]
 
 
-def test_a_mixture_of_experts_gets_expert_parallelism_unless_it_is_turned_off(plan, tmp_path):
+def test_a_mixture_of_experts_gets_expert_parallelism_unless_it_is_turned_off(allocated, tmp_path):
     config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
     config |= {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32}
     config |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
     config |= {"moe_intermediate_size": 768, "intermediate_size": 6144, "vocab_size": 151936}
     (tmp_path / "config.json").write_text(json.dumps(config))
     keys = {"prefill": {"tp": 4}, "decode": {"tp": 4, "ep": 1}, "transfer": {"backend": "mooncake"}}
-    made = plan(HOSTS / "nvswitch.json", model=str(tmp_path), **keys)
+    made = allocated(HOSTS / "nvswitch.json", model=str(tmp_path), **keys)
     assert [flag(made, id_, "--ep-size") for id_ in made.workers] == ["4", None]
     assert flag(made, "prefill-0", "--enable-pd-role-switch") is None
 
 
 @pytest.mark.parametrize("transport", ["rdma", "tcp", "unknown"])
-def test_with_force_rdma_a_pair_passes_only_over_rdma(plan, transport):
+def test_with_force_rdma_a_pair_passes_only_over_rdma(allocated, transport):
     import asyncio
 
     from pdserve.control.messages import Outcome
@@ -119,7 +121,7 @@ def test_with_force_rdma_a_pair_passes_only_over_rdma(plan, transport):
             probe.close()
             return Verdict(transport, "so says its log")
 
-    made = plan(HOSTS / "nvswitch.json", transfer={"force_rdma": True, "ib_device": "auto"})
+    made = allocated(HOSTS / "nvswitch.json", transfer={"force_rdma": True, "ib_device": "auto"})
     prober = Prober(Current(made), None, {}, Judged(), print)
     outcome, error = asyncio.run(prober.probe(("prefill-0", "decode-0"), (), True))
     assert (outcome is Outcome.PASSED) == (transport == "rdma") == ("so says" not in error)

@@ -47,7 +47,7 @@ def test_no_difference(b):
     assert (result["winner"], result["verdict"][:13]) == (None, "No difference")
 
 
-def test_a_rival_that_met_no_slo_loses():
+def test_a_baseline_that_met_no_slo_loses():
     assert judge(a=[0, 0, 0], b=[5, 5.1, 5.2])["winner"] == "b"
 
 
@@ -62,7 +62,7 @@ def test_layouts_are_visited_there_and_back():
     assert compare.visits(2, 3, 1) == [(0, [0, 1, 2]), (1, [0, 1, 2])]
 
 
-def test_the_rival_has_the_same_gpus_and_the_settings_that_both_sides_had():
+def test_the_baseline_has_the_same_gpus_and_the_settings_that_both_sides_had():
     both = ["--dtype", "half", "--disaggregation-enable-kv-checksum"]
     keys = {
         "model": "m",

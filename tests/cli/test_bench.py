@@ -159,7 +159,7 @@ def test_it_finds_the_running_deployment_and_its_key(cli, monkeypatch):
     assert (result["simulated"], result["gpus"]) == (True, 2)
 
 
-def test_compare_builds_the_rival_and_finds_the_winner(cli):
+def test_compare_builds_the_baseline_and_finds_the_winner(cli):
     split = cli.topology(args=["--sim-transfer-ms", 15])  # 600 ms more for every request
     flags = f"--rounds 4 --passes 1 --requests 4 --warmup 1 {SHORT} --rate 50"
     result = bench(flags, "compare", split, "--out", cli.folder / "out")

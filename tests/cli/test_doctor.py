@@ -2,11 +2,10 @@ import json
 import os
 import stat
 import tarfile
-from pathlib import Path
 
 import pytest
 import typer
-from doctoring import model
+from subjects import model
 from support import ROOT, write_topology
 from typer.testing import CliRunner
 
@@ -14,7 +13,7 @@ from pdserve.cli import doctor as verb
 from pdserve.diagnosis.redaction import redact
 from pdserve.errors import UsageError
 
-LOGS = Path(__file__).parent / "logs"
+LOGS = ROOT / "tests/diagnosis/logs"
 BUSY_HOST = ROOT / "tests/hosts/busy-card.json"
 app = typer.Typer(add_completion=False)
 app.command()(verb.run)

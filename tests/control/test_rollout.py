@@ -145,9 +145,9 @@ def test_any_goal_is_reached_whatever_finishes_first(old, goals, can_switch, rng
                 members.append(replace(gone, leaving=True, serving=False, joining=False))
                 continue
             tp, made = step.wanted.template.tp, made + 1
-            seat = gone.gpu_ids if isinstance(step, Switch) else rng.sample(sorted(step.cards), tp)
-            seat = step.wanted.gpu_ids or tuple(seat)
-            members.append(RolloutWorker(f"n{made}", step.wanted.template, seat, False, True))
+            cards = gone.gpu_ids if isinstance(step, Switch) else rng.sample(sorted(step.cards), tp)
+            cards = step.wanted.gpu_ids or tuple(cards)
+            members.append(RolloutWorker(f"n{made}", step.wanted.template, cards, False, True))
             assert max(Counter(card for m in members for card in m.gpu_ids).values()) == 1
     assert Counter(m.template for m in members) == Counter(want.template for want in goals[-1])
     assert {w.gpu_ids for w in goals[-1] if w.gpu_ids} <= {m.gpu_ids for m in members}

@@ -298,18 +298,18 @@ def test_a_worker_whose_gpu_has_gone_is_placed_again_if_there_is_room(cli):
         (cli.folder / "new").write_text(json.dumps({"gpus": [cards[n] for n in numbers]}))
         return (cli.folder / "new").replace(cli.folder / "host.json")
 
-    def seats(state):
+    def gpus_when(state):
         status = cli.status()
         return status.state == state and [each.gpu_ids for each in status.workers]
 
     cli.run("up", cli.topology(health={"reconcile": 0.2}), "--host-file", host_has(0, 1, 2), "-d")
     host_has(0, 2)
-    wait_for(lambda: seats("ready") == [[0], [2]])
+    wait_for(lambda: gpus_when("ready") == [[0], [2]])
     host_has(0)
-    wait_for(lambda: seats("degraded") == [[0]])
+    wait_for(lambda: gpus_when("degraded") == [[0]])
     wait_for(lambda: cli.json("assign")["assignments"][1]["status"] == "failed")
     host_has(0, 1)
-    wait_for(lambda: seats("ready") == [[0], [1]])
+    wait_for(lambda: gpus_when("ready") == [[0], [1]])
     assert complete(cli.status().router_url)
 
 

@@ -37,7 +37,7 @@ def host(name="nvswitch", **changes):
     return document
 
 
-class Planned:
+class Allocating:
     def __init__(self, folder, stack):
         self._folder, self._stack = folder, stack
 
@@ -54,14 +54,14 @@ class Planned:
 
 
 @pytest.fixture
-def planned(tmp_path):
+def allocated(tmp_path):
     with contextlib.ExitStack() as stack:
-        yield Planned(tmp_path, stack)
+        yield Allocating(tmp_path, stack)
 
 
-def given(plan, name):
+def given(allocation, name):
     """A flag's or a variable's value, for each worker."""
-    specs = map(plan.process, plan.workers)
+    specs = map(allocation.process, allocation.workers)
     return [reserved.value_of(s.argv, name) if name[0] == "-" else s.env.get(name) for s in specs]
 
 
@@ -78,8 +78,8 @@ def given(plan, name):
         ({"engine": "simulated"}, None),
     ],
 )
-def test_both_sides_get_one_page_size(planned, keys, page):
-    assert given(planned(**keys), "--page-size") == [page, page]
+def test_both_sides_get_one_page_size(allocated, keys, page):
+    assert given(allocated(**keys), "--page-size") == [page, page]
 
 
 @pytest.mark.parametrize(
@@ -101,20 +101,20 @@ def test_both_sides_get_one_page_size(planned, keys, page):
         (UNEQUAL | {"config": {"num_key_value_heads": 32, "num_hidden_layers": 128}}, None),
     ],
 )
-def test_both_sides_are_staged_or_neither(planned, keys, staged):
-    assert given(planned(**keys), STAGING) == [staged, staged]
+def test_both_sides_are_staged_or_neither(allocated, keys, staged):
+    assert given(allocated(**keys), STAGING) == [staged, staged]
 
 
-def test_staging_comes_out_of_the_kv_pool_and_rules_out_a_role_switch(planned):
-    plan = planned(**UNEQUAL, **MOONCAKE)
+def test_staging_comes_out_of_the_kv_pool_and_rules_out_a_role_switch(allocated):
+    allocation = allocated(**UNEQUAL, **MOONCAKE)
     # SGLang's own are 0.834 and 0.874, and 4 GiB are 0.050 of the card.
-    assert given(plan, FRACTION) == ["0.783", "0.823"]
-    assert given(plan, "--enable-pd-role-switch") == given(plan, RING) == [None, None]
+    assert given(allocation, FRACTION) == ["0.783", "0.823"]
+    assert given(allocation, "--enable-pd-role-switch") == given(allocation, RING) == [None, None]
 
 
-def test_the_ring_holds_a_chunk(planned):
+def test_the_ring_holds_a_chunk(allocated):
     prefill = {"tp": 4, "args": "--chunked-prefill-size 20480"}
-    assert given(planned(prefill=prefill), RING) == ["5120", "5120"]  # 256 KiB a token
+    assert given(allocated(prefill=prefill), RING) == ["5120", "5120"]  # 256 KiB a token
 
 
 @pytest.mark.parametrize(
@@ -125,23 +125,23 @@ def test_the_ring_holds_a_chunk(planned):
         ({}, {"decode": {"args": "--attention-backend dsa"}}, "--page-size", "64"),
     ],
 )
-def test_a_live_change_keeps_what_running_workers_pair_by(planned, old, new, name, value):
-    plan = replace(planned(**old), topology=planned.topology(**new))
-    for wanted in templates.wanted(plan.topology):
-        plan, _ = planned.allocator.add(plan, wanted, range(8))
-    assert given(plan, name) == [value] * 4
+def test_a_live_change_keeps_what_running_workers_pair_by(allocated, old, new, name, value):
+    allocation = replace(allocated(**old), topology=allocated.topology(**new))
+    for wanted in templates.wanted(allocation.topology):
+        allocation, _ = allocated.allocator.add(allocation, wanted, range(8))
+    assert given(allocation, name) == [value] * 4
 
 
 @pytest.mark.parametrize("name", [STAGING, "MC_FORCE_TCP"])
-def test_workers_that_the_user_has_made_unlike_are_exchanged_together(planned, name):
-    plan = planned(**MOONCAKE)
-    goal = planned.topology(**MOONCAKE, env={name: "1"})
-    assert templates.repooled(plan.topology, goal) == {goal.model_name}
+def test_workers_that_the_user_has_made_unlike_are_exchanged_together(allocated, name):
+    allocation = allocated(**MOONCAKE)
+    goal = allocated.topology(**MOONCAKE, env={name: "1"})
+    assert templates.repooled(allocation.topology, goal) == {goal.model_name}
 
 
-def test_a_decode_that_may_turn_prefill_leaves_room_for_a_prefill(planned):
-    assert given(planned(**MOONCAKE), FRACTION) == [None, "0.836"]
-    assert given(planned(), FRACTION) == [None, None]
+def test_a_decode_that_may_turn_prefill_leaves_room_for_a_prefill(allocated):
+    assert given(allocated(**MOONCAKE), FRACTION) == [None, "0.836"]
+    assert given(allocated(), FRACTION) == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -161,35 +161,37 @@ def test_a_decode_that_may_turn_prefill_leaves_room_for_a_prefill(planned):
         (host(rdma=[]), {"transfer": {"force_rdma": True, "ib_device": "auto"}}, None),
     ],
 )
-def test_mooncake_takes_nvlink_where_there_is_no_nic(planned, on, keys, nvlink):
-    plan = planned(on, **keys)
-    assert given(plan, NVLINK) == [nvlink] * 2
-    assert given(plan, "SGLANG_MOONCAKE_CUSTOM_MEM_POOL") == [nvlink and "INTRA_NODE_NVLINK"] * 2
+def test_mooncake_takes_nvlink_where_there_is_no_nic(allocated, on, keys, nvlink):
+    allocation = allocated(on, **keys)
+    assert given(allocation, NVLINK) == [nvlink] * 2
+    assert (
+        given(allocation, "SGLANG_MOONCAKE_CUSTOM_MEM_POOL") == [nvlink and "INTRA_NODE_NVLINK"] * 2
+    )
 
 
-def test_mooncake_takes_dma_buf_where_there_is_no_peermem(planned, monkeypatch):
+def test_mooncake_takes_dma_buf_where_there_is_no_peermem(allocated, monkeypatch):
     name = "WITH_NVIDIA_PEERMEM"
-    assert given(planned(host(peermem=True), **MOONCAKE), name) == [None, None]
-    assert given(planned(host(peermem=False, dmabuf=True), **MOONCAKE), name) == ["0", "0"]
+    assert given(allocated(host(peermem=True), **MOONCAKE), name) == [None, None]
+    assert given(allocated(host(peermem=False, dmabuf=True), **MOONCAKE), name) == ["0", "0"]
     monkeypatch.setenv(name, "1")
-    assert given(planned(host(peermem=False, dmabuf=True), **MOONCAKE), name) == [None, None]
+    assert given(allocated(host(peermem=False, dmabuf=True), **MOONCAKE), name) == [None, None]
 
 
-def test_on_mixed_cards_a_worker_is_set_up_for_its_own(planned):
+def test_on_mixed_cards_a_worker_is_set_up_for_its_own(allocated):
     on = {"gpus": [{"name": "Tesla T4", "memory": "15GiB"}]}
     on["gpus"].append({"name": "NVIDIA A100-SXM4-80GB", "memory": "80GiB", "count": 2})
-    plan = planned(on, gpu_budget=3, prefill={"gpus": [1]}, decode={"gpus": [2]})
-    assert given(plan, "CUDA_VISIBLE_DEVICES") == ["1,0,2", "2,0,1"]
-    assert given(plan, "--base-gpu-id") == ["0", "0"]
-    assert given(plan, "--chunked-prefill-size") == ["8192", "8192"]
-    assert given(plan, "--cuda-graph-max-bs-decode") == ["256", "256"]
-    assert given(plan, FRACTION) == ["0.837", "0.875"]
+    allocation = allocated(on, gpu_budget=3, prefill={"gpus": [1]}, decode={"gpus": [2]})
+    assert given(allocation, "CUDA_VISIBLE_DEVICES") == ["1,0,2", "2,0,1"]
+    assert given(allocation, "--base-gpu-id") == ["0", "0"]
+    assert given(allocation, "--chunked-prefill-size") == ["8192", "8192"]
+    assert given(allocation, "--cuda-graph-max-bs-decode") == ["256", "256"]
+    assert given(allocation, FRACTION) == ["0.837", "0.875"]
 
 
-def test_a_small_card_counts_even_if_it_is_masked(planned):
-    assert given(planned(host(smallest_gpu_bytes=4 << 30)), FRACTION) == ["0.836", "0.874"]
+def test_a_small_card_counts_even_if_it_is_masked(allocated):
+    assert given(allocated(host(smallest_gpu_bytes=4 << 30)), FRACTION) == ["0.836", "0.874"]
 
 
-def test_dp_attention_publishes_its_load_often(planned):
-    plan = planned(decode={"tp": 2, "args": "--attn-dp-size 2"})
-    assert given(plan, "--load-snapshot-publish-interval") == [None, "3"]
+def test_dp_attention_publishes_its_load_often(allocated):
+    allocation = allocated(decode={"tp": 2, "args": "--attn-dp-size 2"})
+    assert given(allocation, "--load-snapshot-publish-interval") == [None, "3"]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from doctoring import host, verdicts
+from subjects import host, verdicts
 from support import ROOT
 
 from pdserve.diagnosis.scan import diagnose_text

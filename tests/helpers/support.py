@@ -16,7 +16,7 @@ import pdserve
 from pdserve.process import tree
 from pdserve.store import Store
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "topologies").glob("*.yaml"))
 PDSERVE = str(Path(sys.executable).parent / "pdserve")
 SIMULATED = {

@@ -36,13 +36,13 @@ def build(count, link, **fields):
     return Inventory(gpus=tuple(map(gpu, range(count))))
 
 
-def seats(inventory, wanted, **options):
+def placements(inventory, wanted, **options):
     options.setdefault("allowed", range(len(inventory.gpus)))
     return list(place(inventory, wanted, **options).values())
 
 
 def ids(*args, **options):
-    return [seat.gpu_ids for seat in seats(*args, **options)]
+    return [placement.gpu_ids for placement in placements(*args, **options)]
 
 
 @pytest.mark.parametrize(
@@ -59,15 +59,15 @@ def ids(*args, **options):
     ],
 )
 def test_the_example_hosts(host, layout, expected, why):
-    found = seats(example(host), wants(layout))
-    assert [seat.gpu_ids for seat in found] == expected
+    found = placements(example(host), wants(layout))
+    assert [placement.gpu_ids for placement in found] == expected
     assert why in found[0].why
-    assert not any(seat.warnings for seat in found)
+    assert not any(placement.warnings for placement in found)
 
 
 def test_narrow_workers_leave_whole_pairs_for_wide_ones():
-    found = seats(example("nvlink-pairs"), wants("p1 p1 d2 d2 d2"))
-    assert all("joined by NVLink" in seat.why for seat in found[2:])
+    found = placements(example("nvlink-pairs"), wants("p1 p1 d2 d2 d2"))
+    assert all("joined by NVLink" in placement.why for placement in found[2:])
 
 
 def test_a_lone_worker_takes_the_card_that_has_lost_its_partner():
@@ -82,14 +82,14 @@ def test_each_model_keeps_to_itself():
 
 
 def test_a_busy_card_is_used_last_and_names_its_holder():
-    found = seats(example("busy-card"), wants("p2 d2"))
-    warnings = [warning for seat in found for warning in seat.warnings]
+    found = placements(example("busy-card"), wants("p2 d2"))
+    warnings = [warning for placement in found for warning in placement.warnings]
     assert warnings == ["GPU 1 is busy: 62.0 GiB is held by pid 48213 (python3)"]
 
 
 def test_our_own_memory_is_not_a_strangers_and_our_workers_attract():
     held = [PlacementRequest("old", "m", Role.PREFILL, 1, (1,))]
-    found = seats(example("busy-card"), wants("d4"), held=held, share=True)
+    found = placements(example("busy-card"), wants("d4"), held=held, share=True)
     assert (found[0].warnings, "shared with old" in found[0].why) == ((), True)
     assert ids(example("nvlink-pairs"), wants("d1"), held=held) == [(3,)]
 
@@ -98,20 +98,20 @@ def test_mig_and_lightly_held_cards_come_after_free_ones():
     host = build(3, lambda *_: Link.NODE, mig=[1, 0, 0], holders=[(), (Holder(pid=1),), ()])
     assert ids(host, wants("x1")) == [(2,)]
     assert ids(host, wants("x2")) == [(1, 2)]
-    assert "MIG" in seats(host, wants("x3"))[0].warnings[0]
+    assert "MIG" in placements(host, wants("x3"))[0].warnings[0]
 
 
 def test_explicit_ids_win_with_a_warning_only_if_there_is_better():
     prefill, decode = wants("p2 d2")
     poor = [replace(prefill, gpu_ids=(1, 0)), replace(decode, gpu_ids=(4, 6))]
-    first, second = seats(example("nvlink-pairs"), poor)
+    first, second = placements(example("nvlink-pairs"), poor)
     assert (first.gpu_ids, second.warnings) == ((1, 0), ())
     assert "would get GPUs 0, 2, joined by NVLink" in first.warnings[0]
-    assert seats(example("nvlink-pairs"), poor[:1], allowed=[0, 1])[0].warnings == ()
+    assert placements(example("nvlink-pairs"), poor[:1], allowed=[0, 1])[0].warnings == ()
 
 
 def test_ids_that_the_host_lacks_come_last_with_a_warning():
-    found = seats(example("busy-card"), wants("p4 d1"), allowed=range(8))
+    found = placements(example("busy-card"), wants("p4 d1"), allowed=range(8))
     assert found[1].warnings == ("this host has no GPU 4",)
 
 

@@ -146,7 +146,7 @@ def test_transfer_takes_the_link_at_hand():
 
 
 def case(name):
-    return read_model(str(ROOT / "tests/planner/models" / name)).variants[0]
+    return read_model(str(ROOT / "tests/models" / name)).variants[0]
 
 
 def test_each_role_has_the_memory_that_sglang_gives_it():

@@ -8,7 +8,7 @@ import struct
 import threading
 
 import pytest
-from doctoring import CONFIG, host, launch, model, verdicts, with_gpus
+from subjects import CONFIG, host, launch, model, verdicts, with_gpus
 
 from pdserve.engine import inspection, install
 from pdserve.errors import TopologyError

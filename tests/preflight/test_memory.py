@@ -1,12 +1,12 @@
 """Preflight sizes a worker by what SGLang resolves for it."""
 
 import pytest
-from doctoring import host, launch, model
+from subjects import host, launch, model
 from support import ROOT
 
 from pdserve.preflight import Subject, check
 
-MODELS = ROOT / "tests/planner/models"
+MODELS = ROOT / "tests/models"
 
 
 def found(folder, code, inventory=None, **keys):

@@ -1,14 +1,9 @@
 """Batches on real SGLang."""
 
-import sys
-
 import pytest
-from support import REAL, ROOT, Cli, write_topology
-
-sys.path.append(str(ROOT / "tests" / "batch"))
-
 from batch_cluster import PDSERVE, nodes
 from batch_support import DIRECT, jsonl, parsed, row, texts
+from support import REAL, Cli, write_topology
 
 PROMPTS = ["The three primary colours are", "One, two, three,", "Paris is", "def main():"]
 ALONE = REAL | DIRECT | {"args": ["--dtype", "float32"]}

@@ -18,7 +18,7 @@ from pdserve.sizing import capability, resolution
 from pdserve.sizing.source import read_model
 from pdserve.topology.model import Role
 
-published = runpy.run_path(ROOT / "tests/planner/published_models.py")
+published = runpy.run_path(ROOT / "tests/helpers/published_models.py")
 config = published["config"]
 CONFIGS = {name: each.config for name, each in published["MODELS"].items()} | {
     "Qwen3-8B": config("Qwen3", "qwen3", 36, 4096, 32, 8, 12288, 151936, head_dim=128),
@@ -59,10 +59,10 @@ class Host:
         """Returns what SGLang resolves for each role of the last model."""
         file = self.file(smallest_gpu_bytes=smallest_mib and smallest_mib << 20)
         fake = {"FAKE_MIB": str(smallest_mib or self.card.mib)}
-        with allocate(topology, file, dry_run=True) as (_, plan):
+        with allocate(topology, file, dry_run=True) as (_, allocation):
             for model in topology.models:
-                plan = plan.with_folder(model, folder := self.model(model.model_path))
-                first = {w.role: plan.process(w.worker_id) for w in reversed(model.workers)}
+                allocation = allocation.with_folder(model, folder := self.model(model.model_path))
+                first = {w.role: allocation.process(w.worker_id) for w in reversed(model.workers)}
                 found = {
                     role: self._check_worker(shapes.of(folder), role, process, fake)
                     for role, process in first.items()

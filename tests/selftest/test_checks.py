@@ -73,9 +73,11 @@ def test_the_rdma_case_forbids_tcp_and_keeps_off_a_busy_card():
     file = ROOT / "tests/hosts/busy-card.json"
     inventory = host_file.read(file)
     (case,) = cases.split(cases.Order(backends=["Mooncake_RDMA"]), inventory)
-    plan = dry_run(case.topology, file)
+    allocation = dry_run(case.topology, file)
     workers = [
-        each for each in plan.describe()["processes"] if each["role"] not in ("router", "gateway")
+        each
+        for each in allocation.describe()["processes"]
+        if each["role"] not in ("router", "gateway")
     ]
     assert [each["env"]["MC_FORCE_HCA"] for each in workers] == ["1"] * 3
     busy = {gpu.id for gpu in inventory.gpus if gpu.busy}

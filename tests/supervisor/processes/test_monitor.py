@@ -17,9 +17,9 @@ def test_an_audit_that_is_cancelled_as_its_answer_arrives_ends():
             return "tiny", "weights"
 
         workers = {"decode-0": Stub(template=Stub(model="tiny"))}
-        plan = Stub(workers=workers, topology=Stub(health=Health(reconcile=0.001)))
+        allocation = Stub(workers=workers, topology=Stub(health=Health(reconcile=0.001)))
         life, answered = (
-            ProcessMonitor(Stub(current=Current(plan)), "decode-0", 1, None),
+            ProcessMonitor(Stub(current=Current(allocation)), "decode-0", 1, None),
             asyncio.Event(),
         )
         audit = asyncio.create_task(life._audit(Stub(identity=at_once), "weights"))
