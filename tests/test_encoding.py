@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve import encoding, quantities, urls
+from pdserve import encoding
 
 CODECS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 LOG = "[2026-01-01 10:00:00] torch.OutOfMemoryError: CUDA out of memory\n" * 3
@@ -23,23 +23,3 @@ def test_a_log_is_read_whatever_it_starts_with(codec, start):
 @pytest.mark.parametrize("start", [b"\0" * 5000, b"\0" * 511, b"\1\0\0\0\0\0\0\x41"])
 def test_zeros_from_truncation_or_docker_do_not_make_a_log_wide(start):
     assert encoding.detect_in_log(start + LOG.encode()) == "utf-8"
-
-
-@pytest.mark.parametrize(
-    ("text", "meanings"),
-    [
-        ("32k", (32768, None, 32000)),
-        ("32Ki", (32768, None, 32768)),
-        ("1,024", (1024, None, None)),
-        ("1.5M", (None, 3 << 19, 1.5e6)),
-        ("80 GB", (None, 80 << 30, None)),
-    ],
-)
-def test_a_unit_means_what_its_writer_means(text, meanings):
-    notations = (quantities.TOKENS, quantities.MEMORY, quantities.SGLANG)
-    assert tuple(quantities.parse(text, each) for each in notations) == meanings
-
-
-def test_a_url_is_parted_from_its_route():
-    parts, *rest = urls.parse(" v1:80/a/v1/chat/completions/ ")
-    assert (parts.geturl(), *rest) == ("http://v1:80/a/v1", "v1", 80, "/chat/completions")

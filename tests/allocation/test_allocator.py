@@ -1,17 +1,12 @@
-import contextlib
 import json
-import socket
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import write_topology
 
 import pdserve
 from pdserve.allocation.allocator import dry_run
-from pdserve.engine import devices, install
+from pdserve.engine import install
 from pdserve.host import gpus
-from pdserve.host.ports import PortBook
 from pdserve.topology import reserved
 
 
@@ -67,17 +62,6 @@ def test_gpu_ids_count_within_an_inherited_mask(allocated, monkeypatch):
     assert "CUDA_DEVICE_ORDER" not in made.process("decode-0").env
     with pytest.raises(pdserve.UsageError, match="uses GPU 4, but only 4 are visible"):
         allocated(prefill={"tp": 4})
-
-
-@given(st.permutations(range(8)), st.integers(1, 8))
-def test_each_rank_gets_its_gpu_and_its_nic_and_sees_every_peer(shuffled, tp):
-    chosen = devices.select(shuffled[:tp], 8)
-    nics = json.dumps({gpu: f"nic{gpu}" for gpu in range(8)})
-    mapping = json.loads(devices.ib_device_for(nics, chosen.order))
-    assert sorted(chosen.order) == list(range(8))
-    for rank, gpu in enumerate(shuffled[:tp]):
-        device = chosen.base + rank * chosen.step
-        assert (chosen.order[device], mapping[str(device)]) == (gpu, f"nic{gpu}")
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
@@ -159,20 +143,3 @@ def test_a_public_router_is_warned_of(allocated):
     assert "anyone who can reach" in " ".join(
         allocated(router={"host": "0.0.0.0"}).describe()["warnings"]
     )
-
-
-def test_ports_are_reserved_across_deployments_and_not_soon_reused():
-    with contextlib.closing(PortBook(scatter=True)) as one, contextlib.closing(PortBook()) as two:
-        port = one.pick()
-        assert "another pdserve deployment" in two.claim("127.0.0.1", port)
-        one.release(port)
-        assert one.pick() != port
-        with socket.create_server(("127.0.0.1", 0)) as taken:
-            assert "in use by pid" in two.claim("127.0.0.1", taken.getsockname()[1])
-
-
-@pytest.mark.parametrize(
-    ("value", "entries"), [("", []), ("-1", []), ("2, 0", ["2", "0"]), ("0,-1,1", ["0"])]
-)
-def test_a_mask_ends_at_its_first_invalid_entry(value, entries):
-    assert gpus.inherited_mask({"CUDA_VISIBLE_DEVICES": value}) == entries

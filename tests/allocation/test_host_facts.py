@@ -125,9 +125,3 @@ def test_with_force_rdma_a_pair_passes_only_over_rdma(allocated, transport):
     prober = Prober(Current(made), None, {}, Judged(), print)
     outcome, error = asyncio.run(prober.probe(("prefill-0", "decode-0"), (), True))
     assert (outcome is Outcome.PASSED) == (transport == "rdma") == ("so says" not in error)
-
-
-def test_doctor_reports_poor_explicit_ids(cli):
-    path = cli.topology(prefill={"tp": 2, "gpus": [0, 7]})
-    found = cli.json("doctor", path, "--host-file", HOSTS / "two-socket-pcie.json")["findings"]
-    assert [each["code"] for each in found] == ["poor-placement"]

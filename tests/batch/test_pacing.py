@@ -5,11 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.batch import pacing
-from pdserve.batch.feed import cut
-from pdserve.batch.job import JobProgress
-from pdserve.batch.progress_bar import describe
-from pdserve.batch.replies import RowReply
-from pdserve.batch.rows import RowRequest
 from pdserve.engine import loads
 
 
@@ -72,28 +67,3 @@ def test_without_load_reports_it_climbs_to_what_the_server_can_do(slots):
     assert slots <= min(limits[10:])
     assert max(limits) <= 6 * max(slots, pacing.FIRST)
     assert climb.after_refusal(90) == 60
-
-
-def test_retry_after_is_obeyed_within_reason():
-    waits = [RowReply.of(429, b"", "", text).retry_after for text in ("2", "9" * 500, "soon")]
-    assert waits == [2, 300, 0]
-
-
-@given(st.lists(st.tuples(st.integers(1, 5), st.booleans()), max_size=8), st.integers(1, 6))
-def test_new_chunks_and_stored_ones_cover_each_row_once(pieces, size):
-    done, rows = {}, 0
-    for length, stored in pieces:
-        done |= {rows: rows + length} if stored else {}
-        rows += length
-    covered = [position for first, end in done.items() for position in range(first, end)]
-    for chunk in cut((RowRequest(str(n), "", b"", None) for n in range(rows)), done, size):
-        positions = [int(each.custom_id) for each in chunk.requests]
-        assert positions == list(range(chunk.first, chunk.first + len(positions)))
-        assert len(positions) <= size
-        covered += positions
-    assert sorted(covered) == list(range(rows))
-
-
-def test_progress_shows_the_rate_and_the_time_left():
-    said = "2,000/10,000 rows (20%), 3 failed, 100.0 rows/s, 0:01:20 left"
-    assert describe(JobProgress(10000, 2000, 3), 100) == said

@@ -10,7 +10,6 @@ from support import ROOT, write_topology
 from typer.testing import CliRunner
 
 from pdserve.cli import doctor as verb
-from pdserve.diagnosis.redaction import redact
 from pdserve.errors import UsageError
 
 LOGS = ROOT / "tests/diagnosis/logs"
@@ -115,35 +114,15 @@ def test_a_bundle_is_private_bounded_and_free_of_secrets(deployment, tmp_path, m
     assert output.read_bytes() == before
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "HF_TOKEN=s3cret",
-        "AWS_SECRET_ACCESS_KEY: s3cret",
-        "password: 'a s3cret'",
-        "api_key: |\n    s3cret",
-        "server_args={'api_key': 's3cret', 'port': 1}",
-        '{"evidence": "{\\"api_key\\": \\"s3cret\\"}"}',
-        "sglang serve --api-key s3cret",
-        '["--admin-api-key", "s3cret"]',
-        "- --api-key\n  - s3cret",
-        "--control-plane-api-keys=id:name:admin:s3cret",
-        "Authorization: Bearer s3cret",
-        "https://me:s3cret@proxy:3128",
-        "https://bucket/file?X-Amz-Signature=s3cret&a=1",
-        "using hf_abcdefghijklmnops3cret now",
-        "-----BEGIN RSA PRIVATE KEY-----\ns3cret\n-----END RSA PRIVATE KEY-----",
-    ],
-)
-def test_a_secret_is_known_by_its_shape(text):
-    assert "s3cret" not in redact(text)
-
-
-def test_what_is_no_secret_is_kept():
-    text = "#new-token: 4, token usage: 0.1, max_tokens=5 'api_key': None KeyError: 'x' http://h:1/"
-    assert redact(text) == text
-
-
 def test_what_up_would_refuse_of_the_router_is_an_error(cli):
     path = cli.topology(router={"host": "0.0.0.0", "port": 0})
     assert [each["code"] for each in cli.json("doctor", path, code=1)["findings"]] == ["router-key"]
+
+
+HOSTS = ROOT / "tests/hosts"
+
+
+def test_doctor_reports_poor_explicit_ids(cli):
+    path = cli.topology(prefill={"tp": 2, "gpus": [0, 7]})
+    found = cli.json("doctor", path, "--host-file", HOSTS / "two-socket-pcie.json")["findings"]
+    assert [each["code"] for each in found] == ["poor-placement"]

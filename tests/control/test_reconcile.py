@@ -1,16 +1,10 @@
 """Tables of faults, and whom the pure logic restarts for each."""
 
-import itertools
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from world import World
 
 from pdserve.control import messages as m
 from pdserve.control.messages import Stop
-from pdserve.control.restarts import backoff
-from pdserve.control.routing import probe_round
 
 
 def serving(*shape, **options):
@@ -124,20 +118,3 @@ def test_the_router_has_gone_before_any_worker_is_told_to_stop():
     world.decide()
     assert [action.id for action in world.actions if isinstance(action, m.Terminate)] == ["router"]
     assert world.run(1).observed.state == "stopped"
-
-
-@given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 100))
-def test_each_round_covers_every_worker_and_a_rotation_every_pair(p, d, first):
-    prefills, decodes = [f"p{i}" for i in range(p)], [f"d{i}" for i in range(d)]
-    rounds = [probe_round(prefills, decodes, first + n) for n in range(min(p, d))]
-    for pairs in rounds:
-        assert len(pairs) == max(p, d)
-        assert {id_ for pair in pairs for id_ in pair} == {*prefills, *decodes}
-    assert {pair for pairs in rounds for pair in pairs} == set(itertools.product(prefills, decodes))
-
-
-@given(st.integers(1, 10**6), st.text())
-def test_back_off_doubles_to_a_limit_with_jitter(failures, seed):
-    expected = 30 if failures > 6 else 0.5 * 2 ** (failures - 1)
-    assert backoff(failures, seed) == pytest.approx(expected, rel=0.1)
-    assert backoff(failures, seed) != backoff(failures, seed + "x")

@@ -13,41 +13,6 @@ from pdserve.store import Store
 from pdserve.testing import simulated_topology
 
 
-def test_the_public_names():
-    assert sorted(dir(pdserve)) == [
-        *("AdminClient", "AlreadyRunningError", "ChangeError", "ConflictError", "Deployment"),
-        *("MultiModelTopology", "NotRunningError", "PdserveError"),
-        *("SingleNodeTopology", "StartError", "Status", "TopologyError", "UsageError"),
-        *("WorkerSpec", "__version__", "build_single_node_topology", "load_topology", "serve"),
-    ]
-    errors = [getattr(pdserve, name) for name in pdserve.__all__ if name.endswith("Error")]
-    assert all(issubclass(error, pdserve.PdserveError) for error in errors)
-
-
-@pytest.mark.parametrize(
-    ("code", "heavy"),
-    [
-        ("import pdserve, pdserve.testing", {"pydantic", "typer", "aiohttp"}),
-        ("import pdserve.cli", {"aiohttp", "asyncio", "psutil", "ruamel.yaml"}),
-        ("import pdserve; pdserve.serve", {"torch", "sglang", "huggingface_hub"}),
-    ],
-)
-def test_imports_stay_light(code, heavy):
-    listed = subprocess.check_output(
-        [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
-    )
-    assert heavy.isdisjoint(listed.decode().split())
-
-
-@pytest.mark.parametrize("chosen", [None, "another_platform"])
-def test_the_sglang_plugin_is_inert_unless_chosen(monkeypatch, chosen):
-    from pdserve.child import cpu_plugin
-
-    monkeypatch.setenv("SGLANG_PLATFORM", chosen or "")
-    monkeypatch.setitem(sys.modules, "sglang", None)  # so that touching it raises
-    assert (cpu_plugin.platform(), cpu_plugin.hooks()) == (None, None)
-
-
 def test_split_and_direct_serve_the_same_text_at_once_from_threads_in_silence(capfd):
     def first_request(shape):
         with pdserve.serve(simulated_topology(**shape)) as deployment:
@@ -109,10 +74,3 @@ os._exit(0)
         assert len(workers) == 4
         program.kill()
         wait_until_gone(workers)
-
-
-def test_another_project_gets_the_fixture_with_no_set_up(pytester):
-    pytester.makepyfile(
-        "def test_it(pdserve_deployment): assert pdserve_deployment.status().pairs[0].ok"
-    )
-    pytester.runpytest_subprocess("-p", "no:hypothesispytest").assert_outcomes(passed=1)

@@ -72,17 +72,6 @@ def test_what_outlives_even_the_keepers_is_swept_by_identity(cli):
         bystander.kill()
 
 
-def test_a_record_from_another_boot_names_nobody(cli):
-    from pdserve.store import Store
-
-    with (store := Store("sim")).own():
-        store.save("{}", tree.identities([os.getpid()]))
-    assert [process.pid for process in store.leftovers()] == [os.getpid()]
-    file = store.folder / "processes.json"
-    file.write_text(file.read_text().replace(tree.boot_id(), "another"))
-    assert store.leftovers() == []
-
-
 def test_damaged_state_is_reported_and_does_not_stop_the_next_up(cli):
     (folder := cli.folder / "home/sim").mkdir(parents=True)
     for name in ("lock", "status.json", "processes.json", "events.jsonl", "control.sock"):

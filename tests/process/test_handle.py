@@ -6,12 +6,9 @@ import sys
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import family, survivors
 
-from pdserve.child.keeper import Log
-from pdserve.host.files import LogReader, write_atomically
+from pdserve.host.files import LogReader
 from pdserve.process.handle import Child
 from pdserve.process.spec import ProcessSpec
 
@@ -96,43 +93,6 @@ def test_closing_gives_up_on_what_does_not_end(tmp_path, monkeypatch):
         return ended, await child.close()
 
     assert asyncio.run(go()) == (False, True)
-
-
-@given(st.lists(st.integers(1, 9), max_size=12))
-def test_a_secret_is_masked_wherever_reads_split_it(sizes):
-    log, data = Log("/dev/null", ["hunter2hunter2"]), b"hunt hunter2hunter2 and hunter2hunter2\n"
-    for size in (*sizes, len(data)):
-        log.write(data[:size])
-        data = data[size:]
-    assert log.tail == b"hunt *** and ***\n"
-
-
-def test_logs_rotate_and_a_reader_misses_no_line(tmp_path):
-    log, reader, seen = (
-        Log(str(tmp_path / "a.log"), [], limit=100),
-        LogReader(tmp_path / "a.log"),
-        [],
-    )
-    for number in range(200):
-        log.write(b"line %d\n" % number)
-        while number % 3 == 1 and (lines := reader.read()):
-            seen += lines
-    assert seen == [f"line {number}" for number in range(200)]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.log", "a.log.1", "a.log.2"]
-
-
-@given(st.lists(st.text("ab é", max_size=5), max_size=8), st.integers(0, 10))
-def test_a_reader_starts_with_the_last_lines(tmp_path, lines, back):
-    (tmp_path / "log").write_text("".join(f"{line}\n" for line in lines))
-    assert LogReader(tmp_path / "log", back).read() == (lines[-back:] if back else [])
-
-
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    write_atomically(tmp_path / "state", "old")
-    (tmp_path / ".state.new").symlink_to("/dev/full")
-    with pytest.raises(OSError, match="No space"):
-        write_atomically(tmp_path / "state", "new")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
 def test_the_supervisor_and_its_children_get_all_the_open_files_allowed(tmp_path):

@@ -1,22 +1,27 @@
-"""The load generator's assumptions about real SGLang, behind the real router."""
+"""What the load generator and the self-test assume of real SGLang, on one deployment."""
 
+import asyncio
 import json
+from dataclasses import replace
 
 import pytest
-from support import REAL, serve
+from support import REAL, Cli, serve
 
+from pdserve import PdserveError
+from pdserve.selftest import checks, text
 from pdserve.store import home
 
 
-@pytest.fixture
-def deployment(cli, two_layer_model):
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory, two_layer_model):
     keys = REAL | {"model": two_layer_model, "args": ["--enable-cache-report"]}
-    with serve(cli.folder, **keys) as deployment:
+    with serve(tmp_path_factory.mktemp("tools"), **keys) as deployment:
         yield deployment
 
 
 @pytest.mark.usefixtures("deployment")
-def test_lengths_and_shared_prefixes_are_exact_by_the_engines_count(cli):
+def test_lengths_and_shared_prefixes_are_exact_by_the_engines_count(tmp_path):
+    cli = Cli(tmp_path)
     for api in ("chat", "completions", "completions"):
         flags = "--requests 6 --concurrency 1 --prefix-len 40 --input-len 90 --output-len 12"
         result = cli.json("bench", "--api", api, *flags.split())
@@ -32,3 +37,19 @@ def test_lengths_and_shared_prefixes_are_exact_by_the_engines_count(cli):
 
     too_long = cli.json("bench", "--requests", 1, "--warmup", 0, "--input-len", 20_000, code=1)
     assert too_long["requests"] == {"ok": 0, "failed": 1}
+
+
+def test_a_direct_worker_agrees_with_a_split_and_not_with_other_tokens(deployment):
+    """It comes last, since it adds a worker."""
+    assert checks.transport(deployment).startswith(("tcp: Mooncake", "shm: UCX"))
+    asked = text.prompts(3) + text.prompts(1, 1400)
+    samples = asyncio.run(text.generate(deployment.router_url, asked))
+
+    deployment.admin.scale(direct=1)
+    direct = next(w.url for w in deployment.status().workers if w.role == "direct")
+    assert "of 4 texts" in asyncio.run(text.judge(direct, samples, 1.0))
+
+    made = samples[0].made
+    other = replace(samples[0], made=replace(made, tokens=[t // 2 for t in made.tokens]))
+    with pytest.raises(PdserveError, match="log-probabilities differ"):
+        asyncio.run(text.judge(direct, [other], 1.0))
