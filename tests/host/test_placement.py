@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pdserve.host import host_file
 from pdserve.host.inventory import Gpu, Holder, Inventory, Link, RdmaDevice, RdmaPort
 from pdserve.host.placement import NoRoomError, PlacementRequest, nearest_nics, place
-from pdserve.host.placement_search import DISTANCE, Host
+from pdserve.host.placement_search import DISTANCE, GpuGraph
 from pdserve.topology.model import Role
 
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "x": Role.DIRECT}
@@ -169,7 +169,7 @@ def test_brute_force_finds_nothing_better(case):
     inventory, wanted = case
     while sum(want.tp for want in wanted) > len(inventory.gpus):
         wanted.pop()
-    host = Host(inventory.gpus, ours=())
+    host = GpuGraph(inventory.gpus, ours=())
 
     def score(groups):
         def cards(role):
