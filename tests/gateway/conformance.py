@@ -162,7 +162,7 @@ class Conformance:
     def test_it_answers_as_a_bare_worker(self, client, reference, name):
         assert CASES[name](client) == alike(reference[name])
 
-    def test_the_reference_has_what_the_cases_are_for(self, reference):
+    def test_the_reference_has_what_the_cases_are_for(self, deployment, reference):
         assert reference["a tool call"]["calls 0"].startswith("look_up")
         assert reference["a stop string"]["finish_reason 0"] == "stop"
         assert len(reference["a prompt's scores"]["logprobs 0"]) == len(IDS) + 1
