@@ -27,6 +27,7 @@ from pdserve.supervisor.gateway import link
 from pdserve.supervisor.health.liveness import Liveness
 from pdserve.supervisor.health.transports import TransportLog, Transports
 from pdserve.supervisor.processes.launcher import Launcher
+from pdserve.supervisor.processes.outside_kill import is_outside_kill, oom_kills
 from pdserve.supervisor.processes.role_switch import switch_role, until_idle
 from pdserve.supervisor.processes.router_sync import RouterSync
 from pdserve.supervisor.processes.startup import insist_on_progress
@@ -139,9 +140,10 @@ class ProcessMonitor:
         watch = {ROUTER: self._watch_router, GATEWAY: self._watch_gateway}.get(
             self._id, self._watch_worker
         )
+        before = oom_kills()
         end: Exit | None = await first_of(child.exited(), self._until_ending(), watch(child, log))
         if not self._ending.is_set():
-            raise TroubleError(str(end))
+            raise TroubleError(str(end), external=bool(end and is_outside_kill(end, before)))
         if self._hand_over and self._id not in FRONTS and await self._drain(child):
             transport_log = services.transports.logs.get(self._id)
             self.child, self.handover = None, Handover(child, self._litter, transport_log)
