@@ -67,6 +67,7 @@ class Native:
             "finish_reason": sequence.finish,
             "prompt_tokens": len(sequence.prompt),
             "completion_tokens": len(sequence.scored),
+            "cached_tokens": sequence.cached,
             "simulated": True,
         }
         if self.body.get("return_logprob"):
@@ -114,11 +115,13 @@ class Completion(Native):
         prompt = sum(len(each.prompt) for each in sequences[:: self.n])
         made = sum(len(each.scored) for each in sequences)
         thought = sum(map(self._thought, sequences))
+        cached = sum(each.cached for each in sequences[:: self.n])
+        reported = cached and self.settings.enable_cache_report
         return {
             "prompt_tokens": prompt,
             "total_tokens": prompt + made,
             "completion_tokens": made,
-            "prompt_tokens_details": None,
+            "prompt_tokens_details": {"cached_tokens": cached} if reported else None,
             "reasoning_tokens": thought,
             "completion_tokens_details": {"reasoning_tokens": thought} if thought else None,
         }

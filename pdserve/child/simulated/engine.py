@@ -16,6 +16,7 @@ from pdserve.child.simulated import memory
 from pdserve.child.simulated.faults import Faults
 from pdserve.child.simulated.metrics import Metrics
 from pdserve.child.simulated.scheduler import Job, Scheduler
+from pdserve.child.simulated.sequence import Sequence
 
 _NO_TRANSFER = "2.2.2.2"
 _TIMEOUT = 300  # SGLang's, for both sides of a transfer
@@ -30,6 +31,13 @@ class _Room:
     decode_arrived: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     kv: dict[str, Any] | None = None
+
+
+def _reusable(body: dict[str, Any]) -> int | None:
+    if body.get("echo") and body.get("logprobs"):
+        return 0
+    start = body.get("logprob_start_len") if body.get("return_logprob") else None
+    return start if start is not None and start >= 0 else None
 
 
 class Engine:
@@ -48,14 +56,15 @@ class Engine:
         self.settings.mode = role
         self._identity = secrets.token_hex(8)
         self._prefills.clear()
+        self.scheduler.cache.flush()
 
     async def generate(
-        self, prompt: list[int], count: int, body: dict[str, Any]
+        self, sequence: Sequence, body: dict[str, Any]
     ) -> AsyncGenerator[tuple[int, float], None]:
         mode = self.settings.mode
         sampling = body.get("sampling_params") or body
         sampled = any(sampling.get(key) for key in ("top_k", "top_p", "min_p"))
-        job = Job(prompt, 1 if mode == "prefill" else count, sampled)
+        job = Job(sequence.prompt, 1 if mode == "prefill" else sequence.count, sampled, _reusable(body))
         alone = mode == "null" or body.get("bootstrap_host") == _NO_TRANSFER
         try:
             if alone:
@@ -64,7 +73,9 @@ class Engine:
             else:
                 await (self._send if mode == "prefill" else self._receive)(job, body)
             for _ in range(job.wanted):
-                yield await job.output.get()
+                token = await job.output.get()
+                sequence.cached = job.cached or 0
+                yield token
         except (TimeoutError, aiohttp.ClientError) as error:
             raise TransferError(f"KV transfer failed: {error!r}") from None
         finally:
@@ -84,7 +95,7 @@ class Engine:
             began = time.monotonic()
             await asyncio.sleep(len(job.prompt) * self.settings.sim_transfer_ms / 1000)
             self.metrics.transferred(len(job.prompt) * memory.TOKEN_BYTES, time.monotonic() - began)
-            room.kv = {"kv": job.kv, "first": first}
+            room.kv = {"kv": job.kv, "first": first, "cached": job.cached}
             job.output.put_nowait(first)
         finally:
             room.over.set()
@@ -112,7 +123,7 @@ class Engine:
             ) as reply:
                 got = await reply.json()
         self.scheduler.transferring.discard(job)
-        job.prefilled = len(job.prompt)
+        job.prefilled, job.cached = len(job.prompt), got["cached"]
         job.emit(*got["first"])
         job.kv = got["kv"] + self.faults.has("corrupt-kv", prefill["port"])
         self.scheduler.compute(job)

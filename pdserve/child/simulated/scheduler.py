@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from pdserve.child.simulated import tokens
 from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.radix import RadixCache
 
 
 @dataclass(eq=False)
@@ -16,9 +17,12 @@ class Job:
     prompt: list[int]
     wanted: int
     sampled: bool = False  # with top-k, top-p or min-p
+    reusable: int | None = None  # tokens that may come from the cache, as they need no score
+    cached: int | None = None  # those that did, once its prefill has begun
     kv: int = 0
     prefilled: int = 0
     made: int = 0
+    said: list[int] = field(default_factory=list)
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     output: asyncio.Queue[tuple[int, float]] = field(default_factory=asyncio.Queue)
 
@@ -26,7 +30,12 @@ class Job:
     def size(self) -> int:
         return len(self.prompt) + self.wanted
 
+    def computed(self) -> list[int]:
+        """The last token was chosen, and never read."""
+        return self.prompt + self.said[:-1]
+
     def emit(self, token: int, logprob: float) -> None:
+        self.said.append(token)
         self.kv, self.made = tokens.absorb(self.kv, [token]), self.made + 1
         self.output.put_nowait((token, logprob))
 
@@ -41,6 +50,7 @@ class Scheduler:
     def __init__(self, settings: argparse.Namespace, faults: Faults) -> None:
         self.transferring: set[Job] = set()
         self.bootstrapping: set[Job] = set()
+        self.cache = RadixCache(settings.page_size)
         self._settings = settings
         self._faults = faults
         self._waiting: deque[Job] = deque()  # for room in the KV cache
@@ -68,6 +78,7 @@ class Scheduler:
             job = self._waiting.popleft()
             self._admitted.add(job)
             job.admitted.set()
+            self.cache.shrink(settings.max_total_tokens - self._used())
 
     def _used(self) -> int:
         return sum(job.size for job in self._admitted)
@@ -82,7 +93,20 @@ class Scheduler:
                 queue.remove(job)
         for group in (self._admitted, self.transferring, self.bootstrapping):
             group.discard(job)
+        if job.made > 1:
+            self._remember(job.computed())
         self._admit_next()
+
+    def _remember(self, computed: list[int]) -> None:
+        if self._settings.mode != "decode" and not self._settings.disable_radix_cache:
+            self.cache.insert(computed)
+
+    def _recall(self, job: Job) -> None:
+        """The last token is always computed, for its logits."""
+        most = len(job.prompt) - 1
+        most = most if job.reusable is None else min(most, job.reusable)
+        job.prefilled = job.cached = self.cache.match(job.prompt[:most])
+        self.tokens["prefill_cache"] += job.cached
 
     async def run(self) -> NoReturn:
         while True:
@@ -113,6 +137,8 @@ class Scheduler:
         room = chunk = self._settings.chunked_prefill_size
         batch = []
         for job in self._prefilling:
+            if room and job.cached is None:
+                self._recall(job)
             if share := min(room, len(job.prompt) - job.prefilled):
                 batch.append((job, share))
                 room -= share
@@ -124,6 +150,7 @@ class Scheduler:
             job.prefilled += share
             if job.prefilled == len(job.prompt) and job in self._prefilling:
                 self._prefilling.remove(job)
+                self._remember(job.prompt)
                 job.kv = tokens.absorb(0, job.prompt)
                 job.step()
                 self._running.append(job)

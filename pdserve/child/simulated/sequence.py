@@ -28,6 +28,7 @@ class Sequence:
     count: int
     sampling: Json
     index: int = 0
+    cached: int = 0  # tokens of its prompt
     text: str = ""
     scored: list[Scored] = field(default_factory=list)
     finish: Json | None = None

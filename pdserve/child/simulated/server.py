@@ -179,7 +179,7 @@ class _Server:
         fatal = {"prefill": {tokens.CRASH_PREFILL}, "decode": {tokens.CRASH}}
         poisoned = fatal.get(mode, {tokens.CRASH, tokens.CRASH_PREFILL}) & set(sequence.prompt)
         body = talk.body | _rendezvous(talk.body, sequence.index)
-        made = self._engine.generate(sequence.prompt, sequence.count, body)
+        made = self._engine.generate(sequence, body)
         async with contextlib.aclosing(made):
             async for token in made:
                 if poisoned:

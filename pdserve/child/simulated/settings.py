@@ -18,6 +18,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--disaggregation-bootstrap-port", dest="bootstrap_port", type=int)
     add("--enable-pd-role-switch", action="store_true")
     add("--enable-metrics", action="store_true")
+    add("--disable-radix-cache", action="store_true")
+    add("--enable-cache-report", action="store_true")
     add("--reasoning-parser")
     add("--tool-call-parser")
     add("--page-size", type=int, default=1)
