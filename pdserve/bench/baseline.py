@@ -34,7 +34,18 @@ def reshaped(keys: Keys, layout: Layout, gpu_ids: Sequence[int] = ()) -> Keys:
     if not layout.split:
         result.pop("transfer", None)
         result["args"] = _joined(_flags(result.get("args", [])))
+        if args := result.get("router", {}).get("args"):
+            result["router"] = result["router"] | {"args": _undivided_policy(args)}
     return {key: value for key, value in result.items() if value != []}
+
+
+def _undivided_policy(args: Sequence[str]) -> list[str]:
+    """A direct worker has the prefix cache, so it is picked as a prefill was."""
+    flags = {flag[0].partition("=")[0]: flag for flag in _flags(args)}
+    flags.pop("--decode-policy", None)
+    if own := flags.pop("--prefill-policy", None):
+        flags["--policy"] = [own[0].replace("prefill-", "", 1), *own[1:]]
+    return _joined(list(flags.values()))
 
 
 def _common(sections: list[Keys]) -> Keys:

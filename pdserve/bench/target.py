@@ -41,6 +41,11 @@ class Target:
         return Layout.of(self.workers)
 
     @property
+    def slo_ms(self) -> dict[str, float]:
+        models = self.status.models if self.status else []
+        return next((each.slo_ms for each in models if each.name == self.endpoint.model), {})
+
+    @property
     def simulated(self) -> bool:
         return self.status is not None and self.status.engine == "simulated"
 

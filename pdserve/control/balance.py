@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pdserve.status.gateway import Demand
 from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
@@ -45,15 +46,21 @@ class Shift:
     reason: str
 
 
-def sample(at: float, prefills: Sequence[Load], decodes: Sequence[Load]) -> LoadSample:
+def sample(
+    at: float, prefills: Sequence[Load], decodes: Sequence[Load], demand: Demand | None = None
+) -> LoadSample:
+    """`demand` is the gateway's. A decode is also full when it is as slow as the SLO allows."""
+    demand = demand or Demand()
+    waiting = demand.for_prefill / len(prefills)
+    held_back = 1.0 if demand.for_decode else demand.decode_use
     return LoadSample(
         at,
         len(prefills),
         len(decodes),
         # After a move, the backlog stays with the old workers, and is no reason for another.
-        statistics.median_low(load.queued for load in prefills),
+        statistics.median_low(load.queued for load in prefills) + waiting,
         sum(load.prefill_seconds for load in prefills),
-        _decode_use(decodes, sum(load.queued for load in prefills)),
+        max(held_back, _decode_use(decodes, sum(load.queued for load in prefills))),
     )
 
 

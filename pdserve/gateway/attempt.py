@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from pdserve.gateway.flow.ticket import Path
 from pdserve.gateway.http.messages import Headers
 from pdserve.gateway.http.upstream import Fetch, address_of
-from pdserve.gateway.picking import Path
 from pdserve.gateway.upstreams import Upstreams
 from pdserve.gateway.workers import WorkerLife
 from pdserve.status.requests import AttemptRecord
@@ -45,6 +45,7 @@ class Attempt:
         upstreams: Upstreams,
         on_data: Callable[[bytes], None],
         movable: Callable[[], bool],
+        on_prefilled: Callable[[], None] = lambda: None,
     ) -> None:
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self.reply = Fetch(self._first_data, self._reply_ended)
@@ -59,9 +60,9 @@ class Attempt:
         self._upstreams = upstreams
         self._on_data = on_data
         self._movable = movable
+        self._on_prefilled = on_prefilled
         self._prefill: Fetch | None = None
         self._prefilled: float | None = None
-        self._loads: dict[WorkerLife, int] = {}
         self._certain = True  # of its workers
         self._watching = False
         self._stalls = 0
@@ -75,7 +76,7 @@ class Attempt:
             host = address_of(first.url)[0] if len(path) == 2 else _NO_TRANSFER
             body = _with_rendezvous(body, host, first.bootstrap_port)
         for life in path:
-            self._join(life, len(body) if life.worker.role == "prefill" else 1)
+            self._join(life)
         self.names, self._target = [life.worker.id for life in path], target
         if len(path) == 2:
             self._prefill = Fetch(None, self._prefill_ended)
@@ -94,7 +95,7 @@ class Attempt:
         """The router picks among `candidates`, and at best says which once the reply begins."""
         self.routed, self._certain, self.names, self._target = True, False, ["router"], target
         for life in candidates:
-            self._join(life, 0)
+            self._join(life)
         self._upstreams.on_router_loss.add(self._doubt)
         self._upstreams.pool.send(self.reply, url, method, target, headers, body)
 
@@ -140,16 +141,13 @@ class Attempt:
             ending=ending,
         )
 
-    def _join(self, life: WorkerLife, load: int) -> None:
+    def _join(self, life: WorkerLife) -> None:
         self.lives.append(life)
         life.attempts.add(self)
-        life.load += load
-        self._loads[life] = load
 
     def _quit(self, life: WorkerLife) -> None:
         self.lives.remove(life)
         life.attempts.discard(self)
-        life.load -= self._loads.pop(life)
         if life.trial.pop(self, None):
             self._upstreams.wake()
 
@@ -162,6 +160,7 @@ class Attempt:
             self._prefilled = self.first_data
             self._quit(self.lives[0])
         self._on_data(data)
+        self._on_prefilled()
 
     def _narrow(self) -> None:
         """smg names the worker that answers. sglang-router names none."""
@@ -173,8 +172,6 @@ class Attempt:
         if len(self.lives) == 1:
             self._certain = True
             self.names.append(self.lives[0].worker.id)
-            self.lives[0].load += 1
-            self._loads[self.lives[0]] = 1
 
     def _reply_ended(self, reply: Fetch) -> None:
         if reply.failure or reply.status != 200:
@@ -193,6 +190,7 @@ class Attempt:
         else:
             self._prefilled = time.monotonic()
             self._quit(self.lives[0])
+            self._on_prefilled()
 
     def _end_unless_answering(self) -> None:
         """The decode mostly reports the same failure, and with its cause."""

@@ -5,10 +5,13 @@ import time
 
 import msgspec
 
-from pdserve.gateway import picking, poison
+from pdserve.gateway import access, poison
 from pdserve.gateway.attempt import Attempt, Ending
 from pdserve.gateway.dialects import Broken, Call, Leg, Refusal, Via
 from pdserve.gateway.exchange import JSON, Exchange
+from pdserve.gateway.flow import picking, prompts
+from pdserve.gateway.flow.admission import ModelAdmission
+from pdserve.gateway.flow.ticket import Path, Ticket
 from pdserve.gateway.metrics import ClientMetrics
 from pdserve.gateway.workers import WorkerLife
 
@@ -40,6 +43,7 @@ class Delivery:
         self._strikes = poison.Strikes()
         self._avoid: set[WorkerLife] = set()
         self._fresh = True
+        self._admitted: tuple[ModelAdmission, Ticket] | None = None
         self._errors = 0
         self._mark = 0  # the leg's progress when this attempt began
         self._moved_at: int | None = None  # its progress when it was last moved off a live worker
@@ -49,6 +53,12 @@ class Delivery:
         self._thrown: Exception | None = None
 
     async def run(self) -> None:
+        try:
+            await self._run()
+        finally:
+            self._leave()
+
+    async def _run(self) -> None:
         exchange = self._exchange
         while (call := self._leg.next_call()) is not None:
             attempt = await self._start(call)
@@ -62,6 +72,7 @@ class Delivery:
                 ending = "error" if error and ending == "answered" else ending
             finally:
                 attempt.end("cancelled")
+                self._leave()
                 exchange.running.discard(attempt)
                 self._client.remove_source(attempt.reply)
                 summary = exchange.note(attempt, ending)
@@ -80,27 +91,79 @@ class Delivery:
 
     async def _start(self, call: Call) -> Attempt:
         exchange = self._exchange
-        if not picking.has_path(self._open(call), call.via):
-            await exchange.hold(lambda: self._may_go(call), f"a worker of {self._model}")
-        lives, router = self._open(call), self._router_for(call)
+        path = await self._find_path(call)
+        router = self._router_for(call)
         self._fresh &= not call.generates
         self._mark = self._leg.progress
         on_data = self._relay_on_probation if self._strikes else self._relay
-        attempt = self._attempt = Attempt(self._upstreams, on_data, self._movable)
+        attempt = self._attempt = Attempt(self._upstreams, on_data, self._movable, self._prefilled)
         if router:
-            headers = exchange.router_headers() | JSON
+            headers, lives = exchange.router_headers() | JSON, self._open(call)
             attempt.route(router, lives, call.method, call.path, headers, self._named(call))
             return attempt
-        path = picking.pick(lives, call.via, avoid=self._avoid, keep=exchange.path)
-        assert path
         body = b"" if call.body is None else msgspec.json.encode(call.body)
         alone = call.via is Via.PREFILL
         attempt.send(path, call.method, call.path, exchange.worker_headers(), body, alone=alone)
         if call.generates:
-            exchange.path = path
             for life in self._strikes.apart(path):
                 life.trial[attempt] = exchange
         return attempt
+
+    async def _find_path(self, call: Call) -> Path:
+        """Only a request that has just come can be refused: one that has waited keeps its claim."""
+        exchange, refusable = self._exchange, not self._exchange.calls
+        exchange.calls += call.generates
+        while True:
+            if not picking.has_path(self._open(call), call.via):
+                await exchange.hold(lambda: self._may_go(call), f"a worker of {self._model}")
+                refusable = False
+            ticket = self._ticket(call, refusable)
+            if call.generates:
+                await self._admit(ticket, call)
+                path = ticket.path
+            else:
+                path = picking.pick(self._open(call), ticket) or ()
+            if path and all(life.usable for life in path):  # still, after the wait
+                return path
+            self._leave()
+            refusable = False
+
+    async def _admit(self, ticket: Ticket, call: Call) -> None:
+        exchange, gate = self._exchange, self._upstreams.gate
+        admission = gate.open(self._model)
+        self._admitted = admission, ticket
+        proof = access.is_probe(self._upstreams.directory.document, exchange.head.headers)
+        if proof or not self._fresh:
+            admission.rush(ticket, self._open(call), time.monotonic())
+            return
+        exchange.ticket, began = exchange.ticket or ticket, time.monotonic()
+        await gate.enter(admission, ticket)
+        if ticket.queued:
+            exchange.queued = max(exchange.queued, time.monotonic() - began)
+
+    def _ticket(self, call: Call, refusable: bool) -> Ticket:
+        exchange, leg, body = self._exchange, self._leg, call.body or {}
+        return Ticket(
+            prompts.of_body(body) if call.generates else prompts.PromptOutline(),
+            exchange.arrival,
+            exchange.client_class,
+            via=call.via,
+            streamed=bool(body.get("stream")),
+            routed=self._router_for(call) is not None,
+            refusable=refusable,
+            avoid=self._avoid,
+            keep=exchange.keep,
+            progress=lambda: leg.progress,
+        )
+
+    def _prefilled(self) -> None:
+        if self._admitted:
+            self._upstreams.gate.prefilled(*self._admitted)
+
+    def _leave(self) -> None:
+        admitted, self._admitted = self._admitted, None
+        if admitted:
+            self._upstreams.gate.leave(*admitted)
 
     def _router_for(self, call: Call) -> str | None:
         """Only a first attempt goes that way, and only if the router can pick no dead worker."""
@@ -112,7 +175,7 @@ class Delivery:
         return router.url if router.up and router.in_step and not misled else None
 
     def _open(self, call: Call) -> list[WorkerLife]:
-        lives = self._upstreams.usable(self._model)
+        lives = self._upstreams.directory.usable(self._model)
         if self._strikes and call.generates:
             return [life for life in lives if self._strikes.allows(life, self._exchange)]
         return lives

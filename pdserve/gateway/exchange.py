@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pdserve.gateway import access
 from pdserve.gateway.attempt import Attempt
 from pdserve.gateway.dialects import Refusal, Reply
+from pdserve.gateway.flow.ticket import ClientClass, Ticket
 from pdserve.gateway.http import messages
 from pdserve.gateway.http.messages import Head, Headers
 from pdserve.gateway.http.server import Client
-from pdserve.gateway.picking import Path
 from pdserve.gateway.upstreams import Upstreams
+from pdserve.gateway.workers import WorkerLife
 from pdserve.status.requests import AttemptRecord, Outcome, RequestRecord
 
 _log = logging.getLogger(__name__)
@@ -27,7 +28,6 @@ _EVENTS = {
 _COMMENT = b": waiting\n\n"
 _ID = re.compile(rb"[!-~]{1,128}")
 _FOR_WORKERS = (b"traceparent", b"tracestate", b"x-correlation-id", b"x-smg-routing-key")
-_RETRY_AFTER = b"5"
 _UNSUPERVISED_HOLD = 30.0  # with no supervisor nothing is starting, but another may come
 _ROUTER_HOLD = 60.0  # it starts in seconds, or not at all
 _KEPT_ATTEMPTS = 32
@@ -43,7 +43,11 @@ class Exchange:
         self.arrival = time.monotonic()
         self.model: str | None = None
         self.reply: Reply | None = None
-        self.path: Path = ()  # of its latest call
+        self.client_class = ClientClass()
+        self.keep: list[WorkerLife] = []  # where its latest call went
+        self.ticket: Ticket | None = None  # of its first call
+        self.calls = 0  # that generate
+        self.queued = 0.0  # the longest that one of them waited for room
         self.status: int | None = None  # once its reply has begun
         self.first_byte: float | None = None
         self.outcome: Outcome = "open"
@@ -84,7 +88,7 @@ class Exchange:
         if self.outcome in ("failed", "poison"):
             _log.warning("request %s failed: %s", self.id, self._error)
         if self.status is None:
-            later = {b"retry-after": _RETRY_AFTER} if status in (429, 503) else {}
+            later = {b"retry-after": b"%d" % refusal.retry_after} if status in (429, 503) else {}
             body = self.reply.error_body(refusal) if self.reply else refusal.body()
             self.respond(status, JSON | later | (headers or {}), body)
         elif self.reply:
@@ -155,6 +159,9 @@ class Exchange:
             del self._attempts[_KEPT_ATTEMPTS // 2]
         return summary
 
+    def _queueing(self, now: float) -> float:
+        return max(0, now - self.arrival - self._held) if self.ticket and self.ticket.queued else 0
+
     def record(self) -> RequestRecord:
         now = time.monotonic()
         running = [attempt.summary(self.arrival, "open") for attempt in self.running]
@@ -169,6 +176,7 @@ class Exchange:
             status=self.status,
             error=self._error,
             held=self._held + (now - self._held_since if self.waiting else 0),
+            queued=self.queued if self.ticket and self.ticket.path else self._queueing(now),
             first_byte=self.first_byte,
             duration=now - self.arrival,
             attempts=(*self._attempts, *running),

@@ -74,12 +74,22 @@ class RequestHandler:
         del self.open[exchange]
         if exchange.outcome == "open":
             exchange.outcome = "abandoned"
+        self._learn(exchange)
         route = routes.find(exchange.head.path)
         polled = not (route and route.keyed) or route.kind == "arrivals"  # they would crowd it out
         if not (
             polled or access.is_probe(self._upstreams.directory.document, exchange.head.headers)
         ):
             self._file(exchange)
+
+    def _learn(self, exchange: Exchange) -> None:
+        ticket, admission = exchange.ticket, self._upstreams.gate.of(exchange.model or "")
+        if not (ticket and admission and exchange.reply):
+            return
+        if exchange.outcome == "abandoned":
+            admission.abandoned(ticket, time.monotonic())
+        elif exchange.outcome == "ok" and exchange.calls == 1:
+            admission.answered(ticket, time.monotonic(), *exchange.reply.usage)
 
     def _file(self, exchange: Exchange) -> None:
         record = exchange.record()

@@ -65,7 +65,7 @@ async def models(upstreams: Upstreams, head: Head) -> bytes:
 
 async def _cards(upstreams: Upstreams, model: str) -> list[dict[str, Any]]:
     """A worker's own have `max_model_len`, which clients read, and its LoRA adapters."""
-    lives = upstreams.usable(model)
+    lives = upstreams.directory.usable(model)
     if lives and not any(life.cards for life in lives):
         with contextlib.suppress(TimeoutError, ValueError):
             async with asyncio.timeout(_ASK_SECONDS):

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Mapping
 
 from pdserve.status.requests import RequestRecord
 
+_ByModel = Mapping[str, int]
+
 _PREFIX = "pdserve_gateway_"
 _BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _HISTOGRAMS = {
     "first_byte_seconds": "From a streamed request's arrival to its first event.",
     "request_seconds": "From an answered request's arrival to its last byte.",
     "held_seconds": "Time that a held request waited for a path.",
+    "queued_seconds": "Time that a queued request waited for room.",
     "pause_seconds": "From the end of a broken attempt to the first output of the next.",
 }
 
@@ -41,6 +44,8 @@ class ClientMetrics:
         self._requests[model, request.outcome, request.status] += 1
         if request.held:
             histograms["held_seconds"][model].observe(request.held)
+        if request.queued and request.status != 429:
+            histograms["queued_seconds"][model].observe(request.queued)
         if model and request.outcome == "ok":
             histograms["request_seconds"][model].observe(request.duration)
         if request.stream and request.status == 200 and request.first_byte is not None:
@@ -52,11 +57,11 @@ class ClientMetrics:
     def paused(self, model: str, seconds: float) -> None:
         self._histograms["pause_seconds"][model].observe(seconds)
 
-    def render(self, connections: int, open_: Mapping[str, int], held: Mapping[str, int]) -> str:
-        return "".join(f"{line}\n" for line in self._lines(connections, open_, held))
+    def render(self, connections: int, open_: _ByModel, held: _ByModel, queued: _ByModel) -> str:
+        return "".join(f"{line}\n" for line in self._lines(connections, open_, held, queued))
 
     def _lines(
-        self, connections: int, open_: Mapping[str, int], held: Mapping[str, int]
+        self, connections: int, open_: _ByModel, held: _ByModel, queued: _ByModel
     ) -> Iterator[str]:
         yield from _heading("requests_total", "counter", "Requests, by how they ended.")
         for (model, outcome, status), count in self._requests.items():
@@ -73,6 +78,8 @@ class ClientMetrics:
         yield from (_sample("open_requests", n, model=model) for model, n in open_.items())
         yield from _heading("held_requests", "gauge", "Requests that wait for a path.")
         yield from (_sample("held_requests", n, model=model) for model, n in held.items())
+        yield from _heading("queued_requests", "gauge", "Requests that wait for room.")
+        yield from (_sample("queued_requests", n, model=model) for model, n in queued.items())
         for name, meaning in _HISTOGRAMS.items():
             yield from _heading(name, "histogram", meaning)
             for model, histogram in self._histograms[name].items():

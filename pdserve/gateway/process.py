@@ -60,10 +60,11 @@ class GatewayProcess:
             if exchange.model:
                 open_[exchange.model] += 1
                 held[exchange.model] += bool(exchange.waiting)
-        metrics = ""
+        metrics, demand = "", self._upstreams.gate.demand()
         requests: tuple[RequestRecord, ...] = ()
         if query.about == "metrics":
-            metrics = handler.metrics.render(len(self._server.clients), open_, held)
+            queued = {name: each.queued for name, each in demand.items()}
+            metrics = handler.metrics.render(len(self._server.clients), open_, held, queued)
         elif query.about == "requests":
             wanted = (each for each in handler.open if query.id in (None, each.id))
             requests = handler.records.select(query, (each.record() for each in wanted))
@@ -71,6 +72,7 @@ class GatewayProcess:
             number=query.number,
             open=len(handler.open),
             held=dict(held),
+            demand=demand,
             metrics=metrics,
             requests=requests,
         )

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Collection
 
 import msgspec
 
-from pdserve.gateway import picking
+from pdserve.gateway.flow import picking
+from pdserve.gateway.gate import Gate
 from pdserve.gateway.http.upstream import UpstreamPool
 from pdserve.gateway.workers import Directory, WorkerLife
 from pdserve.status import gateway as wire
@@ -24,9 +26,19 @@ class _ModelInfo(msgspec.Struct):
     reasoning_parser: str | None = None
 
 
+class _SchedulerRoom(msgspec.Struct):
+    max_running_requests: int
+    max_total_num_tokens: int
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_SchedulerRoom]
+
+
 class Upstreams:
     def __init__(self, report: Callable[[wire.FromGateway], None]) -> None:
         self.directory = Directory()
+        self.gate = Gate(self.directory)
         self.pool = UpstreamPool()
         self.report = report
         self.unsupervised_since: float | None = None
@@ -40,6 +52,7 @@ class Upstreams:
     def apply(self, document: wire.Document) -> None:
         before, router = self.directory.document.router, document.router
         gone = self.directory.apply(document)
+        self.gate.update()
         for life in [*gone, *self.directory]:
             if life.lost:
                 self._evict(life)
@@ -51,13 +64,11 @@ class Upstreams:
                 notify()
         self.wake()
 
-    def usable(self, model: str) -> list[WorkerLife]:
-        return [life for life in self.directory.lives(model) if life.usable]
-
     def serves(self, model: str) -> bool:
-        return picking.has_path(self.usable(model))
+        return picking.has_path(self.directory.usable(model))
 
     def wake(self) -> None:
+        self.gate.release()
         self._changed.set()
         self._changed.clear()
 
@@ -132,8 +143,19 @@ class Upstreams:
             self._evict(life)
             self.wake()
         if not reply.failure:
-            life.introduced = True
             with contextlib.suppress(ValueError):
                 info = msgspec.json.decode(reply.body, type=_ModelInfo)
                 self.reasoning_parsers[worker.model] = info.reasoning_parser
+            if not life.introduced:
+                life.introduced = True
+                await self._ask_room(life)
         return not reply.failure
+
+    async def _ask_room(self, life: WorkerLife) -> None:
+        """If it does not say, its own queue shows as slow prefills, and holds requests back."""
+        with contextlib.suppress(TimeoutError, ValueError):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                reply = await self.pool.ask(life.worker.url, "GET", "/v1/loads", {})
+            ranks = msgspec.json.decode(reply.body, type=_Loads).loads
+            life.load.slots = sum(rank.max_running_requests for rank in ranks) or math.inf
+            life.load.kv_tokens = sum(rank.max_total_num_tokens for rank in ranks) or math.inf

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from pdserve.gateway.flow.load import WorkerLoad
 from pdserve.status.gateway import Document, Model, Worker
 
 
@@ -23,8 +24,7 @@ class WorkerLife:
         self.unreachable = False  # and it takes no new one
         self.crashed = False  # which was not planned
         self.attempts: set[Tenant] = set()
-        self.load = 0  # requests in flight; on a prefill, their bytes
-        self.picked = 0  # the turn at which it was last picked
+        self.load = WorkerLoad()
         self.trial: dict[Tenant, object] = {}  # the attempts of a suspect, to their one request
         self.cards: list[dict[str, Any]] | None = None  # its own /v1/models
 
@@ -70,6 +70,9 @@ class Directory:
 
     def lives(self, model: str) -> list[WorkerLife]:
         return self._by_model.get(model, [])
+
+    def usable(self, model: str) -> list[WorkerLife]:
+        return [life for life in self.lives(model) if life.usable]
 
     def model(self, name: str) -> Model | None:
         return self._models.get(name)

@@ -7,6 +7,10 @@ from pdserve.topology import reserved
 
 # These say nothing about where a request goes, or whether it may.
 _OF_THE_PROCESS = ("--log-", "--json-log", "--prometheus-", "--worker-startup-", "--shutdown-")
+_OF_A_POLICY = (
+    *("--policy", "--prefill-policy", "--decode-policy", "--power-of-two-"),
+    *("--cache-threshold", "--balance-", "--max-tree-size", "--eviction-interval"),
+)
 _ORIGINS, _BODY = "--cors-allowed-origins", "--max-payload-size"
 _LEFT_TO_THE_GATEWAY = (_ORIGINS, _BODY, "--disable-retries")
 
@@ -15,6 +19,11 @@ def shape_traffic(args: Sequence[str]) -> bool:
     """Whether requests must pass the router. A flag that we do not know is taken to need it."""
     flags = (word.partition("=")[0] for word in args if word.startswith("--"))
     return any(not f.startswith(_OF_THE_PROCESS) and f not in _LEFT_TO_THE_GATEWAY for f in flags)
+
+
+def choose_policy(args: Sequence[str]) -> bool:
+    """Or tune the router's own default, which then has to stay."""
+    return any(word.startswith(_OF_A_POLICY) for word in args)
 
 
 def origins(args: Sequence[str]) -> tuple[str, ...]:

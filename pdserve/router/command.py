@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from pdserve.process.spec import ProcessSpec, no_proxy, python_module
+from pdserve.router import arguments
 from pdserve.topology import reserved
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import LOOPBACK, Topology, worker_host
@@ -22,6 +23,13 @@ _DEFAULTS = {
     # one, and its breaker shuts a good decode out for 60 s when the prefill beside it dies.
     "--disable-health-check": [],
     "--disable-circuit-breaker": [],
+}
+
+
+# Their own default is random on a split, or sends all who share a system prompt to one worker.
+_POLICIES = {
+    "sglang-router": ["--policy", "round_robin"],  # its `power_of_two` needs workers to start
+    "smg": ["--policy", "power_of_two", "--power-of-two-load-metric", "least_requests"],
 }
 
 
@@ -51,6 +59,8 @@ def router_process(
     for flag, values in (_DEFAULTS | one_layer_retries).items():
         if reserved.value_of(topology.router_args, flag) is None:
             args += [flag, *values]
+    if not arguments.choose_policy(topology.router_args):
+        args += _POLICIES[implementation]
     module = _MODULES[implementation]
     argv = python_module("pdserve.child.router", module, *args, *topology.router_args)
     return ProcessSpec(ROUTER, ROUTER, argv, env, ports=(port, metrics_port))

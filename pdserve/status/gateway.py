@@ -39,6 +39,7 @@ class Limits(_Value, frozen=True, kw_only=True):
     head: int = 64 << 10  # bytes of a request's line and headers
     body: int = 128 << 20
     bodies: int = 1 << 30  # of all open requests together, since each is kept for a retry
+    queue: int = 10_000  # requests of one model that may wait for room
     connections: int = 30_000  # or fewer, if the limit on open files is low
     idle: float = 120  # seconds that a connection may wait between requests
     slow: float = 60  # seconds to send a head, or to send or take the next part of a body
@@ -57,6 +58,8 @@ class Model(_Value, frozen=True, kw_only=True):
     name: str
     state: Literal["serving", "starting", "down"]  # requests wait unless it is `down`
     detail: str = ""  # shown to clients that are refused
+    ttft: float | None = None  # its SLO, in seconds
+    tpot: float | None = None
 
 
 class Worker(_Value, frozen=True, kw_only=True):
@@ -137,10 +140,20 @@ class Poison(_Message, frozen=True, kw_only=True):
     ended: tuple[Life, ...]
 
 
+class Demand(_Value, frozen=True, kw_only=True):
+    """What a model's workers cannot see, as it waits at the gateway or was refused there."""
+
+    queued: int = 0
+    for_prefill: int = 0  # requests that wait or were just refused, by the side that has no room
+    for_decode: int = 0
+    decode_use: float = 0  # of the room that the SLO leaves, from 0 to 1
+
+
 class Answer(_Message, frozen=True, kw_only=True):
     number: int
     open: int = 0  # requests, in all
     held: dict[str, int] = {}  # those that wait for a path, by model
+    demand: dict[str, Demand] = {}  # by model
     metrics: str = ""  # in Prometheus's text format
     requests: tuple[RequestRecord, ...] = ()  # the newest first, or the slowest
 

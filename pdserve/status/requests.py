@@ -32,6 +32,7 @@ class RequestRecord:
     status: int | None
     error: str | None
     held: float  # seconds spent waiting for a path
+    queued: float = 0  # and for room on one
     first_byte: float | None  # seconds until the reply began
     duration: float
     attempts: tuple[AttemptRecord, ...]

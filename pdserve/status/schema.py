@@ -54,6 +54,7 @@ class PairStatus(_Report):
 class ModelStatus(_Report):
     name: str
     source: str
+    slo_ms: dict[str, float] = {}  # `ttft` and `tpot`, where they are set
 
 
 class Download(_Report):

@@ -14,6 +14,7 @@ from pdserve.control.state import ControlState
 from pdserve.engine.client import WorkerClient
 from pdserve.host import http
 from pdserve.supervisor.current import Current
+from pdserve.supervisor.gateway.link import GatewayLink
 from pdserve.topology.model import Topology
 from pdserve.topology.roles import SIDES
 
@@ -24,6 +25,7 @@ async def sample_loads(
     state: ControlState,
     current: Current,
     session: aiohttp.ClientSession,
+    gateway: GatewayLink | None,
     post: Callable[[LoadSampled], None],
 ) -> NoReturn:
     async def look_at(model: str, window: float) -> LoadSampled:
@@ -34,7 +36,10 @@ async def sample_loads(
         async with asyncio.timeout(5):
             loads = [(role, await client.load()) for role, client in clients]
         sides = ([load for role, load in loads if role is side] for side in SIDES)
-        return LoadSampled(model, lives, balance.sample(time.monotonic(), *sides), window)
+        prefills, decodes = sides
+        demand = (await gateway.demand()).get(model) if gateway else None
+        sample = balance.sample(time.monotonic(), prefills, decodes, demand)
+        return LoadSampled(model, lives, sample, window)
 
     while True:
         for model in current.topology.models:

@@ -162,7 +162,9 @@ class Loop:
         """Returns once it has stopped, and nothing of it runs."""
         publishing = asyncio.create_task(self.publisher.run())
         self._tasks.run(self._probes.run_rounds(self._current))
-        self._tasks.run(sample_loads(self.state, self._current, self._session, self.post))
+        self._tasks.run(
+            sample_loads(self.state, self._current, self._session, self.gateway, self.post)
+        )
         self._tasks.run(self._count_gpus())
         try:
             await self._begin()

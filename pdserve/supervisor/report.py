@@ -89,7 +89,10 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         admin_token_file=None if extras.over else str(store.token_file),
         api_key_variable=topology.api_key_variable,
         model=topology.models[0].model_name if topology.models else "",
-        models=[ModelStatus(name=m.model_name, source=m.model_path) for m in topology.models],
+        models=[
+            ModelStatus(name=m.model_name, source=m.model_path, slo_ms=m.slo_ms)
+            for m in topology.models
+        ],
         engine=topology.engine,
         device=topology.device,
         gpu_budget=topology.total_gpu_budget,

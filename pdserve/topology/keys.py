@@ -31,7 +31,8 @@ Tree = Mapping[str, Node]
 # Keys are listed in this order. Any other follows, as it is declared.
 _ORDER = (
     *("model", "name", "revision", *Role, "transfer", "args", "env", "trust_remote_code"),
-    *("rebalance", "device", "engine", "launcher", "spare", "gpu_budget", "share_gpus", "waive"),
+    *("rebalance", "slo"),
+    *("device", "engine", "launcher", "spare", "gpu_budget", "share_gpus", "waive"),
     *("router", "admin"),
 )
 

@@ -145,7 +145,7 @@ class RoleSpec:
 
 @dataclass(frozen=True)
 class Timeouts:
-    """Seconds, or a number with s, m or h."""
+    """Seconds, or a number with ms, s, m or h."""
 
     stall: Annotated[
         float,
@@ -216,6 +216,20 @@ class Rebalance:
 
 
 @dataclass(frozen=True)
+class Slo:
+    """The latency that the model's requests should have."""
+
+    ttft: Annotated[
+        float | None,
+        Key("seconds", LIVE, "Time to the first token. A request that would miss it gets a 429."),
+    ] = None
+    tpot: Annotated[
+        float | None,
+        Key("seconds", LIVE, "Time for each later token. No worker is given more than it allows."),
+    ] = None
+
+
+@dataclass(frozen=True)
 class Tls:
     """Serve HTTPS."""
 
@@ -230,6 +244,10 @@ class Gateway:
     hold: Annotated[
         float, Key("seconds", LIVE, "The longest that a request waits for its model to start.")
     ] = 1800
+    queue: Annotated[
+        int,
+        Key((0, 1_000_000), LIVE, "Requests of one model that may wait for room. More get a 429."),
+    ] = 10_000
     tls: Annotated[Tls | None, Section(LIVE, notes="See [HTTPS](gateway.md#https).")] = None
 
 
@@ -561,6 +579,15 @@ class SingleNodeTopology(HostSettings):
             "See [rebalancing](changing.md#automatic-rebalancing).",
         ),
     ] = None
+    slo: Annotated[
+        Slo | None,
+        Section(LIVE, notes="As in `{ttft: 2s, tpot: 50ms}`. See [overload](routing.md#overload)."),
+    ] = None
+
+    @property
+    def slo_ms(self) -> dict[str, float]:
+        limits = vars(self.slo or Slo())
+        return {name: round(1000 * limit, 6) for name, limit in limits.items() if limit}
 
     @property
     def models(self) -> tuple["SingleNodeTopology", ...]:

@@ -61,12 +61,14 @@ def number(value: Any) -> Any:
 
 
 def seconds(value: Any) -> Any:
-    """A number of seconds, or one with a unit: `90s`, `30m`, `2h`."""
-    match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)", value.lower())
+    """A number of seconds, or one with a unit: `50ms`, `90s`, `30m`, `2h`."""
+    match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?(ms|s|m|min|h)", value.lower())
+    if match and match[2] == "ms":
+        return float(match[1]) / 1000
     if match:
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
     if isinstance(value, str) and value[-1:].isalpha():
-        raise ValueError(f"expected a number of seconds, or one with s, m or h, got {value!r}")
+        raise ValueError(f"expected a number of seconds, or one with ms, s, m or h, got {value!r}")
     return number(value)
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pdserve.gateway.dialects import Via
-from pdserve.gateway.picking import pick
+from pdserve.gateway.flow.picking import pick
 from pdserve.gateway.poison import Convicts, Strikes
 from pdserve.gateway.workers import WorkerLife
 from pdserve.status.gateway import Worker

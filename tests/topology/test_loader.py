@@ -142,7 +142,7 @@ REFUSED = {
     CLEAN + "GPU-budget: 4": "t.yaml:9: GPU-budget: duplicate key",
     CLEAN + "direct: 2": "Write `direct: {count: 2}`",
     CLEAN + "direct: {count:2}": "a space after the colon",
-    CLEAN + "health: {hang: 500ms}": "with s, m or h",
+    CLEAN + "health: {hang: 2d}": "with ms, s, m or h",
     CLEAN + "version: 2": "Upgrade pdserve",
     CLEAN + "trust_remote_code: maybe": "expected true or false",
     CLEAN + "timeouts: {stall: .nan}": "expected a number",

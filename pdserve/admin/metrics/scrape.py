@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 
@@ -13,7 +13,7 @@ from pdserve.control.state import Unit
 from pdserve.engine.client import WorkerClient
 from pdserve.errors import PdserveError
 from pdserve.host import http
-from pdserve.status.gateway import Query
+from pdserve.status.gateway import Demand, Query
 from pdserve.status.load import Load
 from pdserve.status.states import State
 from pdserve.supervisor.loop import Loop
@@ -37,6 +37,7 @@ class ScrapeResult:
     serving: bool
     page: str | None = None
     load: Load | None = None
+    demand: Demand | None = None  # for its model, at the gateway
 
 
 async def scrape(loop: Loop, *, fronts: bool) -> list[ScrapeResult]:
@@ -44,7 +45,9 @@ async def scrape(loop: Loop, *, fronts: bool) -> list[ScrapeResult]:
     known = loop.observed.units
     units = [*loop.observed.workers, *(known[id_] for id_ in FRONTS if fronts and id_ in known)]
     async with http.local_session() as session:
-        return await asyncio.gather(*(_ask(session, unit, loop) for unit in units))
+        asking = asyncio.gather(*(_ask(session, unit, loop) for unit in units))
+        demand = await loop.gateway.demand() if loop.gateway else {}
+        return [replace(each, demand=demand.get(each.model)) for each in await asking]
 
 
 async def _ask(session: aiohttp.ClientSession, unit: Unit, loop: Loop) -> ScrapeResult:
@@ -87,4 +90,6 @@ def sides(answers: list[ScrapeResult], model: str) -> balance.LoadSample | None:
         [each.load for each in mine if each.role is role and each.load]
         for role in (Role.PREFILL, Role.DECODE)
     )
-    return balance.sample(time.monotonic(), prefills, decodes) if prefills and decodes else None
+    if not (prefills and decodes):
+        return None
+    return balance.sample(time.monotonic(), prefills, decodes, mine[0].demand)

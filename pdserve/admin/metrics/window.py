@@ -128,6 +128,7 @@ def _judged(model: str, readings: Sequence[Reading]) -> ModelTraffic:
         if not (loads := list(filter(None, direct))):
             return ModelTraffic(name=model, verdict="No verdict", facts="a side is down or silent")
         running, queued = sum(x.running for x in loads), sum(x.queued for x in loads)
+        queued += next((a.demand.queued for a in last.answers if a.model == model and a.demand), 0)
         facts = f"direct workers do both jobs; requests: {running} running, {queued} queued"
         return ModelTraffic(name=model, verdict="No sides to compare", facts=facts)
     alike = list(itertools.takewhile(lambda each: crew(each) == crew(last), reversed(readings)))

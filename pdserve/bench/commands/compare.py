@@ -28,6 +28,7 @@ def run(
         raise UsageError("--salt would let rounds share a prefix cache\n  Leave it out.")
     topologies = [deployer.read(path, device, engine) for path in paths]
     entered, first = compare.variants(paths, topologies), topologies[0]
+    method = dataclasses.replace(method, slo=method.slo or first.slo_ms)
     simulated = first.engine == "simulated"
     source = None if simulated else first.model_path
     with arguments.completed(options, workload, method, source, first.revision) as (

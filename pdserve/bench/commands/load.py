@@ -32,6 +32,7 @@ def run(
         raise UsageError(f"cannot read the trace {options.trace}: No such file or directory")
     server = target.running(name, model, key) if url is None else target.at_url(url, model, key)
     server = dataclasses.replace(server, gpus=gpus or server.gpus)
+    method = dataclasses.replace(method, slo=method.slo or server.slo_ms)
     source = None if server.simulated else server.source
     with arguments.completed(options, workload, method, source) as (workload, method):
         if options.out:

@@ -38,11 +38,13 @@ def run(
     for name in ("concurrency", "speed", "salt"):
         if getattr(options, name) is not None:
             raise UsageError(f"tune sets the rate and the salt itself\n  Leave --{name} out.")
-    if not method.slo:
-        raise UsageError("tune needs --slo\n  Such as --slo ttft=500ms,tpot=50ms.")
     budget = math.inf if time_budget is None else arguments.seconds(time_budget, "time_budget")
     deadline, sizes = time.monotonic() + budget, _sizes(tp)
     topology = deployer.read(path, device, engine)
+    method = dataclasses.replace(method, slo=method.slo or topology.slo_ms)
+    if not method.slo:
+        fix = "Such as --slo ttft=500ms,tpot=50ms, or `slo` in the file."
+        raise UsageError(f"tune needs --slo\n  {fix}")
     pinned = sorted({gpu for w in topology.workers if w.pinned for gpu in w.gpu_ids})
     pinned = pinned if all(worker.pinned for worker in topology.workers) else []
     allowed = len(pinned) or topology.total_gpu_budget

@@ -28,6 +28,19 @@ def filling(gpus: int, sizes: Collection[int]) -> list[Layout]:
     return found
 
 
+def mixed(gpus: int, sizes: Collection[int]) -> list[Layout]:
+    """Splits beside direct workers, all of one size, with a third or two of them direct."""
+    found = []
+    for tp in sorted(sizes):
+        count = gpus // tp
+        for direct in sorted({count // 3, 2 * count // 3} - {0}):
+            found += [
+                Layout(Group(prefills, tp), Group(count - direct - prefills, tp), Group(direct, tp))
+                for prefills in range(1, count - direct)
+            ]
+    return found
+
+
 def mean_lengths(workload: Workload) -> tuple[int, int]:
     sample = totals(dataclasses.replace(workload, requests=1000, rate=1, repeat=True))
     return (sample.input_tokens or 0) // 1000, (sample.output_tokens or 0) // 1000
@@ -51,7 +64,18 @@ def ordered(
     lengths: tuple[int, int],
     slo: Mapping[str, float],
 ) -> tuple[list[Layout], str | None]:
-    """And why the planner could not order them, if it could not."""
+    """And why the planner could not order them, if it could not. It knows no mixed layout."""
+    plain, why = _unmixed(topology, gpus, sizes, lengths, slo)
+    return [*plain, *mixed(gpus, {each.direct.tp for each in plain if not each.split})], why
+
+
+def _unmixed(
+    topology: SingleNodeTopology,
+    gpus: int,
+    sizes: Collection[int] | None,
+    lengths: tuple[int, int],
+    slo: Mapping[str, float],
+) -> tuple[list[Layout], str | None]:
     everything = by_rule_of_thumb(filling(gpus, sizes or TP_SIZES), *lengths)
     if topology.engine == "simulated":
         return everything, None

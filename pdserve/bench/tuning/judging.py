@@ -42,7 +42,7 @@ def judge(
     growing = queue_grows(records, slo)
     passed = len(records) >= planned and not lost(records, slo, planned) and not growing
     limit = None
-    if layout.split and not passed and not records["error"].any():
+    if layout.split and not layout.direct.workers and not passed and not records["error"].any():
         limit = _side(records[~met], slo, queued)
     return TuningTrial(layout, rate, passed, float(met.mean()) if len(met) else 0, limit)
 

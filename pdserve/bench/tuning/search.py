@@ -51,7 +51,7 @@ def to_beat(layout: Layout, trials: Sequence[TuningTrial]) -> float | None:
 def ruled_out_by(layout: Layout, trials: Sequence[TuningTrial]) -> TuningTrial | None:
     """A side that could not carry a rate cannot carry it with fewer workers of the same size."""
     needed = to_beat(layout, trials)
-    for trial in trials:
+    for trial in trials if not layout.direct.workers else ():  # which would help either side
         if trial.limit and needed and trial.rate <= needed * 1.0001:
             ours, theirs = getattr(layout, trial.limit), getattr(trial.layout, trial.limit)
             if ours.tp == theirs.tp and 0 < ours.workers <= theirs.workers:

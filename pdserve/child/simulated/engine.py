@@ -64,7 +64,9 @@ class Engine:
         mode = self.settings.mode
         sampling = body.get("sampling_params") or body
         sampled = any(sampling.get(key) for key in ("top_k", "top_p", "min_p"))
-        job = Job(sequence.prompt, 1 if mode == "prefill" else sequence.count, sampled, _reusable(body))
+        job = Job(
+            sequence.prompt, 1 if mode == "prefill" else sequence.count, sampled, _reusable(body)
+        )
         alone = mode == "null" or body.get("bootstrap_host") == _NO_TRANSFER
         try:
             if alone:

@@ -34,11 +34,14 @@ class Broken(Exception):  # noqa: N818
 class Refusal(Exception):  # noqa: N818
     """The request ends here, and the client is told why."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, *, retry_after: int = 5
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.code = code
+        self.retry_after = retry_after  # seconds, for a 429 or a 503
 
     def document(self) -> Json:
         kind = TYPES.get(self.status, TYPES[400] if self.status < 500 else "server_error")

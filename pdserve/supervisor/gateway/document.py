@@ -6,17 +6,16 @@ from pdserve.control.state import ControlState, Unit
 from pdserve.router import arguments
 from pdserve.status import gateway as wire
 from pdserve.topology.ids import ROUTER
-from pdserve.topology.model import Gateway, SingleNodeTopology
+from pdserve.topology.model import Gateway, SingleNodeTopology, Slo
 
 
 def document(state: ControlState, allocation: Allocation, settings: Gateway) -> wire.Document:
     observed, topology = state.observed, state.desired.topology
     names = [*(each.model_name for each in topology.models), *(u.model for u in observed.workers)]
-    models = ((name, *traffic.model_state(state, name)) for name in dict.fromkeys(names))
     tls, args = settings.tls, topology.router_args
     return wire.Document(
         sequence=0,
-        models=tuple(wire.Model(name=name, state=now, detail=why) for name, now, why in models),
+        models=tuple(_model(state, name) for name in dict.fromkeys(names)),
         workers=tuple(_worker(state, allocation, unit) for unit in observed.workers),
         router=wire.Router(
             url=allocation.url(ROUTER),
@@ -32,8 +31,17 @@ def document(state: ControlState, allocation: Allocation, settings: Gateway) -> 
         hold=settings.hold,
         tls=wire.TlsFiles(cert=tls.cert, key=tls.key) if tls else None,
         origins=arguments.origins(args),
-        limits=wire.Limits(body=arguments.largest_body(args) or wire.Limits().body),
+        limits=wire.Limits(
+            body=arguments.largest_body(args) or wire.Limits().body, queue=settings.queue
+        ),
     )
+
+
+def _model(state: ControlState, name: str) -> wire.Model:
+    now, why = traffic.model_state(state, name)
+    asked = (each.slo for each in state.desired.topology.models if each.model_name == name)
+    slo = next(asked, None) or Slo()
+    return wire.Model(name=name, state=now, detail=why, ttft=slo.ttft, tpot=slo.tpot)
 
 
 def _worker(state: ControlState, allocation: Allocation, unit: Unit) -> wire.Worker:

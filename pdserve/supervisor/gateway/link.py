@@ -66,6 +66,13 @@ class GatewayLink:
             raise ConnectionError("the gateway is not running")
         return await self._peers[-1].client.ask(query)
 
+    async def demand(self) -> dict[str, wire.Demand]:
+        """By model. A gateway that does not answer at once has none to tell of."""
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(1):
+                return (await self.ask(wire.Query(about="ping"))).demand
+        return {}
+
     async def connect(self, path: Path) -> ControlClient:
         """Returns once the gateway that has just been started is serving."""
         peer = _Peer()
