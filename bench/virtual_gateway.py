@@ -246,21 +246,22 @@ def run(
         parts = (cluster.front, *cluster.engines.values())
         background, talks = [asyncio.create_task(each.run()) for each in parts], []
 
-        def measured():
-            return [call for call in cluster.calls if _WARM_UP * seconds <= call.at < seconds]
-
         for at, place, session in scenario.sessions(rate, seconds, seed):
             await asyncio.sleep(at - asyncio.get_running_loop().time())
             client = clients[place] if clients else ClientClass()
             talks.append(asyncio.create_task(cluster.converse(place, session, client)))
-            if hopeless and not len(talks) % 50 and hopeless(measured()):
+            if hopeless and not len(talks) % 50 and hopeless(measured(cluster.calls, seconds)):
                 return None
         await asyncio.gather(*talks)
         assert not any(task.done() and task.exception() for task in background)
-        return measured()
+        return measured(cluster.calls, seconds)
 
     with asyncio.Runner(loop_factory=_Loop) as runner:
         return runner.run(go())
+
+
+def measured(calls, seconds):
+    return [call for call in calls if _WARM_UP * seconds <= call.at < seconds]
 
 
 def span(seconds):

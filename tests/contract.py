@@ -96,6 +96,19 @@ class EngineContract:
 
         assert len(talk(deployment, script).tokens) == 2
 
+    def test_the_prefill_caches_all_but_the_last_token_and_the_decode_says_so(self, deployment):
+        first, second = ([random.randrange(100, 5000) for _ in range(40)] for _ in range(2))
+        second[0] = first[24] + 1
+
+        def cached(prompt):
+            body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 3}}
+            reply = http.post(f"{deployment.router_url}/generate", json=body)
+            return reply.json()["meta_info"]["cached_tokens"]
+
+        assert cached(first) <= 1  # an earlier prompt may have begun alike
+        prompts = (first, first + second, first[:24] + second, first[:10])
+        assert list(map(cached, prompts)) == [39, 40, 24, 9]
+
     def test_a_request_with_no_room_is_refused(self, deployment):
         with pytest.raises(RefusedError, match="bootstrap room") as caught:
             talk(deployment, lambda _, decode, __: decode.generate([5], 1, int))

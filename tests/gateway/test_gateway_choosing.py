@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pdserve.gateway.dialects import Via
-from pdserve.gateway.flow.picking import pick
+from pdserve.gateway.flow import picking
+from pdserve.gateway.flow.prompts import PromptOutline
+from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.poison import Convicts, Strikes
 from pdserve.gateway.workers import WorkerLife
 from pdserve.status.gateway import Worker
@@ -15,8 +17,12 @@ def life(role="decode", pool="", load=0):
     made = WorkerLife(
         Worker(id=role, life=0, model="m", role=role, url="", state="serving", pool=pool)
     )
-    made.load = load
+    made.load.running = load
     return made
+
+
+def pick(lives, via, **wishes):
+    return picking.pick(lives, Ticket(PromptOutline(), 0, via=via, **wishes))
 
 
 def end(*lives, state="dead", **fields):
@@ -46,7 +52,9 @@ def test_a_path_is_whole_and_of_one_pool_and_found_whenever_there_is_one(lives, 
 def test_the_least_loaded_is_picked_and_equals_take_turns():
     busy, first, second = life("direct", load=1), life("direct"), life("direct")
     lives = [busy, first, second]
-    assert [pick(lives, Via.PAIR)[0] for _ in range(4)] == [first, second, first, second]
+    assert pick(lives, Via.PAIR) == (first,)
+    first.load.turn = 1
+    assert pick(lives, Via.PAIR) == (second,)
     assert pick(lives, Via.PAIR, keep=(busy,)) == (busy,)
     assert pick(lives, Via.PAIR, keep=(busy,), avoid=[busy, first]) == (second,)
 

@@ -7,9 +7,11 @@ import numpy as np
 from pdserve.bench.tally import Records, good, latencies
 from pdserve.bench.tuning.search import Side, TuningTrial
 from pdserve.planner.layout import Layout
+from pdserve.status.load import Load
 
 SUSTAINED = 0.95
 _MOSTLY = 0.8
+_FULL = 0.9  # of the KV cache
 
 
 def lost(records: Records, slo: Mapping[str, float], planned: int) -> bool:
@@ -27,6 +29,13 @@ def queue_grows(records: Records, slo: Mapping[str, float]) -> bool:
     between = 1000 * (np.median(late["start_s"]) - np.median(early["start_s"]))
     noise = min(slo.get("ttft", 2000), 2000) / 4
     return bool(growth > max(noise, (1 - SUSTAINED) * between))
+
+
+def waiting_for(role: str, load: Load) -> int:
+    """Those who wait for a full decode do so at the gateway. Its own requests stand for them."""
+    taken = load.running + load.receiving
+    full = role == "decode" and (0 < load.capacity <= taken or load.kv_use > _FULL)
+    return load.queued + full * taken
 
 
 def judge(

@@ -79,7 +79,9 @@ class Tuner:
             self._serving = None  # the last trial broke it, and the next must not pay for that
             self.stage.stop()
         if not self._serving or self._serving[0] != layout:
-            served = self.stage.serve(self.keys_for(layout), str(layout), reshape=True)
+            # What the gateway held back for an SLO would hide the side that gave way.
+            keys = {key: value for key, value in self.keys_for(layout).items() if key != "slo"}
+            served = self.stage.serve(keys, str(layout), reshape=True)
             load = LoadRunner(served, at_rate(self.workload, 1), self.method, self.progress)
             self._serving = layout, load
         return self._serving[1]
@@ -100,7 +102,7 @@ class Tuner:
             nonlocal looked
             if layout.split and time.monotonic() > looked + _LOOK_EVERY:
                 for role, worker in deployer.loads(load.target):
-                    queued[role] += worker.queued
+                    queued[role] += judging.waiting_for(role, worker)
                 looked = time.monotonic()
             return time.monotonic() > self.deadline or judging.lost(tally.records(), slo, planned)
 
