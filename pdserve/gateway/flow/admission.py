@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pdserve.gateway.flow import picking
-from pdserve.gateway.flow.estimates import DecodePace, Patience, PrefillSpeed, Ratio
+from pdserve.gateway.flow.estimates import SLOW, DecodePace, Patience, PrefillSpeed, Ratio
 from pdserve.gateway.flow.queue import FairQueue
 from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.workers import WorkerLife
@@ -26,7 +26,6 @@ _MEASURABLE = 256  # with fewer tokens, a step's time says nothing about theirs
 _PACE_OF_TPOT = {"decode": 0.93, "direct": 0.8}  # prefills make a direct worker's pace uneven
 _PACE_OF_PATIENCE = 0.65  # the share of it that a reply of the mean length may take
 _OVERFLOW = 1.25
-_SLOW = 2.0  # times the best pace
 _SAMPLED = 64  # streams, at each tick
 _STUCK = 3.0  # seconds without output: a slow reader, a fault, or a tool call that is held back
 _RECENT_SECONDS = 10.0
@@ -147,7 +146,7 @@ class ModelAdmission:
     def abandoned(self, ticket: Ticket, now: float) -> None:
         """Its client left. If it was being served well, that says nothing about patience."""
         pace = self._paces[ticket.path[-1].worker.role] if ticket.path else None
-        slow = pace and (pace.tpot or 0) > _SLOW * pace.best
+        slow = pace and (pace.tpot or 0) > SLOW * pace.best
         if (ticket.queued or slow) and now - ticket.arrival >= 1:
             began = bool(ticket.path) and (ticket.prefilled is not None or not ticket.streamed)
             self._patience.left(now, now - ticket.arrival, streaming=began)
@@ -226,7 +225,7 @@ class ModelAdmission:
         if not self._patience.streams_too:
             return math.inf
         needed = _PACE_OF_PATIENCE * self._patience.seconds(now) / self._output.value
-        return max(needed, _SLOW * self._paces[role].unloaded)
+        return max(needed, SLOW * self._paces[role].unloaded)
 
     def _judge(self, ticket: Ticket, lives: Sequence[WorkerLife]) -> Overload | None:
         requests, tokens = self.queue.ahead(ticket)

@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+SLOW = 2.0  # times the best pace, at which a worker makes about half of the tokens that it could
+
 _BUSY_MEMORY = 10.0  # seconds of a worker's work
 _PACE_MEMORY = 1.5
 _PACE_GAIN = 1.0  # for each second
@@ -77,10 +79,11 @@ class DecodePace:
     def steer(self, elapsed: float, target: float) -> None:
         if tpot := self.tpot:
             running = self._running / self._seconds
-            self.best = min(self.best * math.exp(elapsed / 600), tpot)
-            self._seen_unloaded |= running < _FEW and self._tokens >= _EVIDENCE
+            few = running < _FEW and self._tokens >= _EVIDENCE
+            self.best = min(self.best * math.exp(few * elapsed / 600), tpot)
+            self._seen_unloaded |= few
             # To run fewer cannot help where a request would miss the target by itself.
-            slack = max(target, 1.1 * self.unloaded) / tpot
+            slack = (target if target > self.unloaded else SLOW * self.unloaded) / tpot
             self.limit *= max(0.5, min(slack, 4)) ** (_PACE_GAIN * elapsed)
             if slack < 1:
                 self.limit = max(1, min(self.limit, max(slack, 0.5) * running))
