@@ -7,9 +7,11 @@ import numpy as np
 from pdserve.bench.tally import Records, good, latencies
 from pdserve.bench.tuning.search import Side, TuningTrial
 from pdserve.planner.layout import Layout
+from pdserve.status.load import Load
 
 SUSTAINED = 0.95
 _MOSTLY = 0.8
+_FULL = 0.9  # of the KV cache
 
 
 def lost(records: Records, slo: Mapping[str, float], planned: int) -> bool:
@@ -29,6 +31,13 @@ def queue_grows(records: Records, slo: Mapping[str, float]) -> bool:
     return bool(growth > max(noise, (1 - SUSTAINED) * between))
 
 
+def waiting_for(role: str, load: Load) -> int:
+    """Those who wait for a full decode do so at the gateway. Its own requests stand for them."""
+    taken = load.running + load.receiving
+    full = role == "decode" and (0 < load.capacity <= taken or load.kv_use > _FULL)
+    return load.queued + full * taken
+
+
 def judge(
     layout: Layout,
     rate: float,
@@ -42,7 +51,7 @@ def judge(
     growing = queue_grows(records, slo)
     passed = len(records) >= planned and not lost(records, slo, planned) and not growing
     limit = None
-    if layout.split and not passed and not records["error"].any():
+    if layout.split and not layout.direct.workers and not passed and not records["error"].any():
         limit = _side(records[~met], slo, queued)
     return TuningTrial(layout, rate, passed, float(met.mean()) if len(met) else 0, limit)
 
