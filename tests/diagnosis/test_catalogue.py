@@ -80,8 +80,10 @@ def test_every_code_is_unique_and_can_be_reported():
     checks = "".join(path.read_text() for path in ROOT.glob("pdserve/preflight/*.py"))
     faults = catalogue.faults().values()
     silent = {fault.code for fault in faults if not fault.signs and f'"{fault.code}"' not in checks}
-    # The first is a rule of the topology, and the next two come from the allocation.
-    assert silent == {"context-mismatch", "router-key", "poor-placement", "unknown-error"}
+    # The first is a rule of the topology, and `doctor` adds the next three itself.
+    assert silent == {
+        *("context-mismatch", "router-key", "poor-placement", "bad-certificate", "unknown-error")
+    }
     assert {code for fault in faults for code in fault.restates} <= set(catalogue.codes())
 
 

@@ -3,7 +3,6 @@
 import re
 import shlex
 
-import pytest
 from support import ROOT
 
 import pdserve
@@ -24,14 +23,14 @@ def commands(module):
     return [flags(shlex.split(line)) for line in lines]
 
 
-@pytest.fixture(scope="module")
-def processes(tmp_path_factory):
-    file = tmp_path_factory.mktemp("page") / "qwen.yaml"
-    file.write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1])
+def dry_run(folder, more=""):
+    file = folder / "qwen.yaml"
+    file.write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.S)[1] + more)
     return allocator.dry_run(pdserve.load_topology(file)).describe()["processes"]
 
 
-def test_each_worker_gets_the_scripts_flags_and_variables(processes):
+def test_each_worker_gets_the_scripts_flags_and_variables(tmp_path):
+    processes = dry_run(tmp_path)
     workers = [process for process in processes if process["role"] not in ("router", "gateway")]
     exported = dict(re.findall(r"^export (\w+)=(.*)", SCRIPT, re.M))
     assert exported
@@ -42,7 +41,15 @@ def test_each_worker_gets_the_scripts_flags_and_variables(processes):
         assert exported.items() <= worker["env"].items()
 
 
-def test_the_router_gets_the_scripts_flags_but_for_its_workers(processes):
+def test_the_gateway_gets_the_scripts_port_and_the_router_its_policy(tmp_path):
+    *_, router, gateway = dry_run(tmp_path)
+    (written,) = commands("sglang_router.launch_router")
+    assert ("--port", str(gateway["ports"][0])) in written
+    assert ("--policy", "round_robin") in written & flags(router["argv"])
+
+
+def test_a_router_alone_gets_the_scripts_flags_but_for_its_workers(tmp_path):
+    processes = dry_run(tmp_path, "gateway: false\n")
     (router,) = (process for process in processes if process["role"] == "router")
     (written,) = commands("sglang_router.launch_router")
     assert {flag[0] for flag in written - flags(router["argv"])} == {"--prefill", "--decode"}
