@@ -5,6 +5,8 @@ import signal
 
 import psutil
 import pytest
+from conformance import ARGS, Conformance, assert_streams_survive, record
+from conformance_engine import EngineDialects, running
 from contract import HELLO, EngineContract, client_for
 from support import (
     REAL,
@@ -22,7 +24,7 @@ from support import (
 from pdserve.process import tree
 from pdserve.store import Store
 
-FLOAT32 = REAL | {"args": ["--dtype", "float32"]}
+FLOAT32 = REAL | {"args": ["--dtype", "float32", *ARGS]}
 
 
 def greedy(deployment):
@@ -37,12 +39,23 @@ def greedy(deployment):
 
 
 @pytest.fixture(scope="module")
-def undivided(tmp_path_factory):
+def recorded(tmp_path_factory):
+    """What an undivided worker answers."""
     alone = {"prefill": None, "decode": None, "direct": {}}
     with serve(tmp_path_factory.mktemp("direct"), **FLOAT32, **alone) as deployment:
         tokens, text = greedy(deployment)
-    assert len(tokens) == 40
-    return tokens, text
+        assert len(tokens) == 40
+        return (tokens, text), record(worker(deployment, "direct-0").url)
+
+
+@pytest.fixture(scope="module")
+def undivided(recorded):
+    return recorded[0]
+
+
+@pytest.fixture(scope="module")
+def reference(recorded):
+    return recorded[1]
 
 
 @pytest.fixture(scope="module", params=["mooncake", "nixl"])
@@ -87,14 +100,22 @@ def test_http_and_bootstrap_ports_are_on_loopback(deployment):
 
 
 @pytest.mark.parametrize("id_", ["prefill-0", "decode-0"])
-def test_a_killed_worker_comes_back_with_correct_text(deployment, undivided, id_):
+def test_a_worker_killed_in_mid_stream_costs_no_text_and_comes_back(
+    deployment, undivided, reference, id_
+):
     before = restarts(deployment)
     litter = [
         path
         for path in tree.shared_memory(family(worker(deployment, id_).pid))
         if "sgl" in path.name
     ]
-    os.kill(worker(deployment, id_).pid, signal.SIGKILL)
+
+    def kill():
+        cut = running(worker(deployment, "decode-0"))
+        os.kill(worker(deployment, id_).pid, signal.SIGKILL)
+        return cut
+
+    assert_streams_survive(deployment.router_url, reference, kill)
     wait_until_mended(deployment, id_, before.get(id_, 0) + 1, timeout=300)
     assert greedy(deployment) == undivided
     assert litter
@@ -104,6 +125,11 @@ def test_a_killed_worker_comes_back_with_correct_text(deployment, undivided, id_
 
 # These do not depend on the backend, and an idle NIXL worker slows everything beside it.
 on_mooncake = pytest.mark.parametrize("deployment", ["mooncake"], indirect=True, scope="module")
+
+
+@on_mooncake
+class TestConformance(Conformance):
+    pass
 
 
 @on_mooncake
@@ -128,3 +154,8 @@ def test_an_inner_process_that_dies_or_hangs_is_noticed(deployment, title, numbe
     os.kill(inner(worker(deployment, "prefill-0").pid, title), number)
     wait_until_mended(deployment, "prefill-0", times, timeout=300)
     assert cause in causes(deployment, "prefill-0")
+
+
+@on_mooncake
+class TestDialects(EngineDialects):
+    pass
