@@ -6,7 +6,7 @@ import urllib.parse
 from typing import NamedTuple
 
 import httptools
-import orjson
+import msgspec
 
 
 class Answer(NamedTuple):
@@ -19,7 +19,7 @@ class Answer(NamedTuple):
 
 
 def encode(path, body):
-    data = orjson.dumps(body)
+    data = msgspec.json.encode(body)
     head = b"POST %b HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
     return (head + b"Content-Length: %d\r\n\r\n%b") % (path.encode(), len(data), data)
 
@@ -60,7 +60,7 @@ class Reply:
             elif whole:
                 raise ValueError(f"cut short: {body[-200:]}")
         text, finish, usage, ids = [], [], None, set()
-        for document in map(orjson.loads, documents):
+        for document in map(msgspec.json.decode, documents):
             if "choices" not in document:
                 raise ValueError(f"error event: {document}")
             ids.add(document["id"])

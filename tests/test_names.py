@@ -4,9 +4,6 @@ from pathlib import Path
 
 import pdserve
 
-# The gateway shares these with other packages. Take a name out when it is mended, and add none.
-STILL_SHARED = {"Document"}
-
 
 def test_no_two_classes_share_a_name():
     root, homes = Path(pdserve.__file__).parent, defaultdict(list)
@@ -15,4 +12,4 @@ def test_no_two_classes_share_a_name():
             homes[name].append(str(path.relative_to(root)))
     assert "Deployment" in homes
     shared = {name: paths for name, paths in homes.items() if len(paths) > 1}
-    assert set(shared) == STILL_SHARED, shared
+    assert shared == {}

@@ -12,7 +12,7 @@ from pdserve.topology.declaration import Section
 from pdserve.topology.model import Role, Topology
 from pdserve.topology.rules import Violation
 from pdserve.topology.validate import validate
-from pdserve.topology.yaml_file import Document, KeyPath, dotted
+from pdserve.topology.yaml_file import KeyPath, YamlDocument, dotted
 
 
 def load_topology(
@@ -69,7 +69,7 @@ def load(
 
 
 def _tidy(
-    document: Document,
+    document: YamlDocument,
     mapping: dict[str, Any],
     written: KeyPath,
     path: KeyPath,
@@ -131,7 +131,7 @@ def _find_certificate(data: dict[str, Any], folder: Path) -> None:
             tls[key] = str((folder / Path(spellings.name(tls[key])).expanduser()).absolute())
 
 
-def _locate(document: Document, violation: Violation) -> Problem:
+def _locate(document: YamlDocument, violation: Violation) -> Problem:
     path = violation.path
     prefixes = (path[:length] for length in range(len(path), 0, -1))
     line = next((document.lines[prefix] for prefix in prefixes if prefix in document.lines), 1)

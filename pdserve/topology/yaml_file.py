@@ -29,7 +29,7 @@ class Unquoted(str):
 
 
 @dataclass
-class Document:
+class YamlDocument:
     file: str
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
@@ -40,9 +40,9 @@ def dotted(path: KeyPath) -> str:
     return ".".join(part for part in path if isinstance(part, str))
 
 
-def read(path: Path) -> Document:
+def read(path: Path) -> YamlDocument:
     """Raises `TopologyError` unless the file holds exactly one YAML document."""
-    document = Document(str(path))
+    document = YamlDocument(str(path))
     text = _decode(document, path)
     try:
         _Builder(document, YAML(typ="safe", pure=True).parse(text)).build()
@@ -56,11 +56,13 @@ def read(path: Path) -> Document:
     return document
 
 
-def _refuse(document: Document, message: str, fix: str = "", line: int | None = None) -> NoReturn:
+def _refuse(
+    document: YamlDocument, message: str, fix: str = "", line: int | None = None
+) -> NoReturn:
     raise TopologyError([Problem("", message, fix, document.file, line)]) from None
 
 
-def _refuse_syntax(document: Document, text: str, error: MarkedYAMLError) -> NoReturn:
+def _refuse_syntax(document: YamlDocument, text: str, error: MarkedYAMLError) -> NoReturn:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     fix = "Check the indentation, brackets and quotes."
     written = "".join(text.splitlines()[line - 1 : line])
@@ -73,7 +75,7 @@ def _refuse_syntax(document: Document, text: str, error: MarkedYAMLError) -> NoR
     _refuse(document, f"not valid YAML: {error.problem}", fix, line)
 
 
-def _decode(document: Document, path: Path) -> str:
+def _decode(document: YamlDocument, path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -94,7 +96,7 @@ def _decode(document: Document, path: Path) -> str:
 class _Builder:
     """Builds from parser events, so that a limit stops the work before it is done."""
 
-    def __init__(self, document: Document, stream: Iterator[Any]) -> None:
+    def __init__(self, document: YamlDocument, stream: Iterator[Any]) -> None:
         self._document = document
         self._stream = stream
         self._anchors: dict[str, tuple[Any, int]] = {}

@@ -6,7 +6,6 @@ import json
 from dataclasses import dataclass, field, replace
 
 import msgspec
-import orjson
 
 from pdserve.child.simulated import dialects as engine
 from pdserve.child.simulated import settings, tokens
@@ -32,9 +31,9 @@ class Worker:
     def answer(self, path, body, mode="null"):
         chosen = _settings(f"--disaggregation-mode={mode}", *self.flags)
         if path == "/model_info":
-            return orjson.dumps({"reasoning_parser": chosen.reasoning_parser})
+            return msgspec.json.encode({"reasoning_parser": chosen.reasoning_parser})
         if path.endswith("tokenize"):
-            return orjson.dumps(getattr(engine, path.rpartition("/")[2])(body, chosen))
+            return msgspec.json.encode(getattr(engine, path.rpartition("/")[2])(body, chosen))
         talk, flushes = ROUTES[path](body, chosen), itertools.cycle(self.flushes)
         assert mode == "null" or talk.n == 1, "it would hang"
         out = talk.opening()
@@ -45,7 +44,7 @@ class Worker:
                 if step := sequence.add(token, tokens.logprob(kv, token), next(flushes)):
                     out += talk.events(sequence, step)
                 kv = tokens.absorb(kv, [token])
-        return out + talk.closing() if body.get("stream") else orjson.dumps(talk.whole())
+        return out + talk.closing() if body.get("stream") else msgspec.json.encode(talk.whole())
 
     def take(self, call):
         call = replace(call, body=json.loads(msgspec.json.encode(call.body)))

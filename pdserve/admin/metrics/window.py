@@ -117,7 +117,7 @@ def quantile(buckets: Mapping[float, float], share: float) -> float:
 
 
 def _judged(model: str, readings: Sequence[Reading]) -> ModelTraffic:
-    def crew(reading: Reading) -> list[tuple[str, int]]:
+    def lives(reading: Reading) -> list[tuple[str, int]]:
         return [
             (a.id, a.life) for a in reading.answers if a.model == model and a.serving and a.load
         ]
@@ -131,7 +131,7 @@ def _judged(model: str, readings: Sequence[Reading]) -> ModelTraffic:
         queued += next((a.demand.queued for a in last.answers if a.model == model and a.demand), 0)
         facts = f"direct workers do both jobs; requests: {running} running, {queued} queued"
         return ModelTraffic(name=model, verdict="No sides to compare", facts=facts)
-    alike = list(itertools.takewhile(lambda each: crew(each) == crew(last), reversed(readings)))
+    alike = list(itertools.takewhile(lambda each: lives(each) == lives(last), reversed(readings)))
     if len(alike) < 2:
         return ModelTraffic(name=model, verdict="Measuring")
     strain = balance.strain([each.sides[model] for each in reversed(alike)])

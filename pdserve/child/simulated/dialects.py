@@ -8,7 +8,7 @@ import secrets
 import time
 from typing import Any
 
-import orjson
+import msgspec
 
 from pdserve.child.simulated import tokens
 from pdserve.child.simulated.sequence import ChatParser, Increment, Json, Scored, Sequence
@@ -17,7 +17,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 def event(document: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(document)
+    return b"data: %b\n\n" % msgspec.json.encode(document)
 
 
 def error(status: int, message: object) -> Json:

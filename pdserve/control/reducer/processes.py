@@ -81,7 +81,7 @@ def _probed(observed: Observed, event: m.Probed, now: float) -> None:
     if not proof.failures:
         proof.failed_at = now
     # Being stuck has taken long enough to count as confirmed. The router is given a second
-    # chance, as the fault is more likely in a pair that the patrol has not come round to.
+    # chance, as the fault is more likely in a pair that the routine probes have not come round to.
     weight = CONFIRMED - (event.path == (ROUTER,)) if event.outcome is m.Outcome.STUCK else 1
     proof.ok, proof.error, proof.failures = False, event.error, proof.failures + weight
     # One failure does not say whose it is. The paths beside it will.

@@ -4,7 +4,7 @@ import re
 import sys
 from dataclasses import dataclass, field
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import failures
 from pdserve.gateway.dialects.calls import CHAT, Call, Json, Via
@@ -139,7 +139,7 @@ class ChoiceReader(EventReader):
         if data == b"[DONE]":
             self.complete = self._finished
             return self._release() if self._finished else b""
-        chunk = orjson.loads(data)
+        chunk = msgspec.json.decode(data)
         if "choices" not in chunk:
             return self.fail(failures.of_event(chunk))
         if not self._choice.identity:

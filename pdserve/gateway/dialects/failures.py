@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects.calls import Json
 
@@ -48,7 +48,7 @@ class Refusal(Exception):  # noqa: N818
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
     def body(self) -> bytes:
-        return orjson.dumps(self.document())
+        return msgspec.json.encode(self.document())
 
 
 def cannot_continue(why: str) -> Refusal:
@@ -87,9 +87,9 @@ def _innermost(error: object) -> Json:
             found["message"], text, error = error, error, None
             with contextlib.suppress(ValueError):
                 if quoted := _MESSAGE.search(text):
-                    found["message"] = orjson.loads(f'"{quoted[1]}"')
+                    found["message"] = msgspec.json.decode(f'"{quoted[1]}"')
             with contextlib.suppress(ValueError):
-                error = orjson.loads(text[text.index("{") :])
+                error = msgspec.json.decode(text[text.index("{") :])
         elif isinstance(error, dict) and (
             inner := error.get("error") or error.get("message") or error.get("detail")
         ):

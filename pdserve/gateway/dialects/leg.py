@@ -7,7 +7,7 @@ and looks at the reader to see how far it came.
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import failures
 from pdserve.gateway.dialects.calls import Call, Json, Via
@@ -72,7 +72,7 @@ class BodyReader(Reader):
 
     def end(self) -> None:
         try:
-            aborted = _aborted(orjson.loads(self.body))
+            aborted = _aborted(msgspec.json.decode(self.body))
         except MISSHAPEN:
             self.fail(Broken("the worker's reply is not whole"))
             return
@@ -127,7 +127,7 @@ def data_of(event: bytes) -> bytes:
 
 
 def event_of(document: Json, name: str | None = None) -> bytes:
-    event = b"data: %b\n\n" % orjson.dumps(document)
+    event = b"data: %b\n\n" % msgspec.json.encode(document)
     return b"event: %b\n%b" % (name.encode(), event) if name else event
 
 
@@ -145,7 +145,7 @@ def fetch(call: Call, optional: bool = False) -> Script[bytes]:
 
 def ask(path: str, body: Json | None = None) -> Script[Any]:
     """A question for any worker's tokenizer."""
-    return orjson.loads((yield from fetch(Call(path, body, Via.ANY), optional=True)))
+    return msgspec.json.decode((yield from fetch(Call(path, body, Via.ANY), optional=True)))
 
 
 class _Filter(Reader):

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import continuation, tokens
 from pdserve.gateway.dialects.calls import CHAT, Json, Via
@@ -118,7 +118,7 @@ class _Blocks:
     def translate(self, events: bytes) -> bytes:
         if events == KEEP_ALIVE:
             return events
-        chunks = map(orjson.loads, filter(None, map(data_of, events.split(b"\n\n"))))
+        chunks = map(msgspec.json.decode, filter(None, map(data_of, events.split(b"\n\n"))))
         return b"".join(out for c in chunks for item in c["choices"] for out in self._of(item))
 
     def _of(self, item: Json) -> Iterator[bytes]:

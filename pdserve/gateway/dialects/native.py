@@ -1,6 +1,6 @@
 """SGLang's own /generate, each of whose events repeats the whole reply so far."""
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import continuation, failures, tokens
 from pdserve.gateway.dialects.calls import GENERATE, Call, Json, Via
@@ -37,7 +37,7 @@ class _NativeReader(EventReader):
             self.last = data or self.last
             self.progress += 1
             return event
-        reply = orjson.loads(data)
+        reply = msgspec.json.decode(data)
         if "meta_info" not in reply:
             return self.fail(failures.of_event(reply))
         finish = reply["meta_info"].get("finish_reason")
@@ -49,7 +49,7 @@ class _NativeReader(EventReader):
         if finish:
             self._finish = event_of(reply)
             return b""
-        self.last = orjson.dumps(reply)
+        self.last = msgspec.json.encode(reply)
         self.progress += 1
         return event_of(reply)
 
@@ -91,7 +91,7 @@ class _BatchReader(EventReader):
             self.complete = True
             return b""
         if data and b'"finish_reason":null' not in data:
-            reply = orjson.loads(data)
+            reply = msgspec.json.decode(data)
             if "meta_info" not in reply:
                 return self.fail(failures.of_event(reply))
             if (reply["meta_info"].get("finish_reason") or {}).get("type") == "abort":
@@ -119,7 +119,7 @@ def _prompt_scores(body: Json, split: bool) -> Script[list[Json]]:
     given, one = body.get("sampling_params", {}), {"max_new_tokens": 1, "min_new_tokens": 0}
     brief = [each | one for each in given] if isinstance(given, list) else given | one
     asked = without(body, "stream", "rid") | {"sampling_params": brief}
-    replies = orjson.loads((yield from fetch(Call(GENERATE, asked, Via.PREFILL))))
+    replies = msgspec.json.decode((yield from fetch(Call(GENERATE, asked, Via.PREFILL))))
     return [
         {key: value for key, value in reply["meta_info"].items() if key.startswith("input_")}
         for reply in (replies if isinstance(replies, list) else [replies])
@@ -133,10 +133,10 @@ def whole(body: Json, split: bool, via: Via | None) -> Script[bytes]:
     raw = yield from fetch(Call(GENERATE, body, via or (Via.PAIR if scores else Via.ROUTER)))
     if not scores:
         return raw
-    replies = orjson.loads(raw)
+    replies = msgspec.json.decode(raw)
     for reply, own in zip(replies if isinstance(replies, list) else [replies], scores, strict=True):
         reply["meta_info"] |= own
-    return orjson.dumps(replies)
+    return msgspec.json.encode(replies)
 
 
 def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
@@ -160,7 +160,7 @@ def stream(body: Json, split: bool, via: Via | None) -> Script[bytes]:
         if reader.futile:
             why = "the worker refused to go on from there"
         last = reader.last or last
-        sent, asked, kept = orjson.loads(last) if last else None, body, 0
+        sent, asked, kept = msgspec.json.decode(last) if last else None, body, 0
         if sent and len(sent["output_ids"]) != sent["meta_info"]["completion_tokens"]:
             raise cannot_continue(_INCREMENTAL)
         said = ""

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import continuation, native, typed, whole
 from pdserve.gateway.dialects.calls import (
@@ -125,11 +125,11 @@ class Reply:
             self._count(body[-2000:])
             return body
         if not self._choices:
-            self._count(orjson.dumps(self._sent.usage))
+            self._count(msgspec.json.encode(self._sent.usage))
             return results[0] if self._path == MESSAGES else DONE
         first = self._choices[0]
         usage = _total([choice.usage for choice in self._choices], first.options.n)
-        self._count(orjson.dumps(usage))
+        self._count(msgspec.json.encode(usage))
         if first.options.stream_options.include_usage:
             kind = "chat.completion.chunk" if first.chat else "text_completion"
             results.append(
@@ -138,17 +138,17 @@ class Reply:
         return b"".join([*results, DONE])
 
     def _joined(self, results: list[bytes]) -> bytes:
-        replies = [orjson.loads(result) for result in results]
+        replies = [msgspec.json.decode(result) for result in results]
         choices = [reply["choices"][0] | {"index": index} for index, reply in enumerate(replies)]
         usage = _total([reply["usage"] for reply in replies], self._choices[0].options.n)
-        return orjson.dumps(replies[0] | {"choices": choices, "usage": usage})
+        return msgspec.json.encode(replies[0] | {"choices": choices, "usage": usage})
 
     def _count(self, tail: bytes) -> None:
         prompt, made = (int(m[1]) if (m := each.search(tail)) else 0 for each in _COUNTS)
         self.usage = (prompt, made)
 
     def error_body(self, refusal: Refusal) -> bytes:
-        return orjson.dumps(self._error(refusal))
+        return msgspec.json.encode(self._error(refusal))
 
     def error_event(self, refusal: Refusal) -> bytes:
         error = self._error(refusal)

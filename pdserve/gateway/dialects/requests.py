@@ -3,26 +3,38 @@
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import orjson
 
 from pdserve.gateway.dialects.calls import Json
 from pdserve.gateway.dialects.failures import Refusal
 
 # These name a host for the decode to connect to, which is not for a client to choose.
 _RENDEZVOUS = ("bootstrap_", "disagg_prefill_dp_rank")
+_DEPTH = 250
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Fields = TypeVar("_Fields")
 
 
 def parse(raw: bytes) -> Json:
+    too_deep = Refusal(400, f"cannot read the body as JSON: it nests more than {_DEPTH} levels")
     try:
-        body = orjson.loads(raw.removeprefix(b"\xef\xbb\xbf"))
-        orjson.dumps(body)  # it reads deeper nesting than it writes
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
+        body = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
         raise Refusal(400, f"cannot read the body as JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if raw.count(b"[") + raw.count(b"{") > _DEPTH and _nests_too_deeply(body):
+        raise too_deep
     if not isinstance(body, dict):
         raise Refusal(400, "the body must be a JSON object")
     return body
+
+
+def _nests_too_deeply(body: Any) -> bool:
+    level = [body] if isinstance(body, dict | list) else []
+    for _ in range(_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [x for items in inner for x in items if isinstance(x, dict | list)]
+    return bool(level)
 
 
 def cleaned(body: Json) -> Json:

@@ -6,7 +6,7 @@ go on as a chat.
 
 from dataclasses import dataclass, field
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import failures, messages
 from pdserve.gateway.dialects.calls import MESSAGES, Call, Json
@@ -51,7 +51,7 @@ class _TypedReader(EventReader):
         data = data_of(event)
         if data in (b"", b"[DONE]"):
             return b""
-        document = orjson.loads(data)
+        document = msgspec.json.decode(data)
         kind = document.get("type", "error")
         if kind in ("error", "response.failed"):
             return self.fail(failures.of_event(document.get("response", document)))
@@ -100,7 +100,7 @@ class _TypedReader(EventReader):
             document["response"]["created_at"] = self._sent.created_at
         event = event_of(document, document["type"])
         for new, old in self._ids.items():
-            event = event.replace(orjson.dumps(new), orjson.dumps(old))
+            event = event.replace(msgspec.json.encode(new), msgspec.json.encode(old))
         return event
 
     def _release(self) -> bytes:

@@ -1,6 +1,6 @@
 """Completions and chats that are not streamed, and the scores of a prompt."""
 
-import orjson
+import msgspec
 
 from pdserve.gateway.dialects import continuation
 from pdserve.gateway.dialects.calls import Call, Json, Via
@@ -14,7 +14,7 @@ from pdserve.gateway.dialects.transcript import Spool
 def score_prompt(choice: Choice) -> Script[None]:
     """A decode never sees the prompt's logits, so a prefill is asked for them by itself."""
     body = without(choice.body, "stream", "stream_options", "min_tokens", "rid") | {"max_tokens": 1}
-    reply = orjson.loads((yield from fetch(Call(choice.path, body, Via.PREFILL))))
+    reply = msgspec.json.decode((yield from fetch(Call(choice.path, body, Via.PREFILL))))
     scores, count = reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens"]
     choice.prompt_scores = {key: values[:count] for key, values in scores.items()}
 
@@ -46,10 +46,10 @@ def _same_when_streamed(body: Json) -> bool:
 def _scored(choice: Choice, body: bytes) -> bytes:
     if not choice.prompt_scores:
         return body
-    reply = orjson.loads(body)
+    reply = msgspec.json.decode(body)
     [item], made = reply["choices"], reply["usage"]["completion_tokens"]
     item["logprobs"] = joined_scores(choice.prompt_scores, item["logprobs"], made)
-    return orjson.dumps(reply)
+    return msgspec.json.encode(reply)
 
 
 def _gathered(choice: Choice) -> Script[bytes]:
@@ -62,13 +62,13 @@ def _gathered(choice: Choice) -> Script[bytes]:
     keep((yield from filtered(continuation.stream(choice), keep)))
     if events.overflowed:
         raise Refusal(502, continuation.TOO_LONG, "cannot_continue")
-    chunks = map(orjson.loads, filter(None, map(data_of, events.read().split(b"\n\n"))))
+    chunks = map(msgspec.json.decode, filter(None, map(data_of, events.read().split(b"\n\n"))))
     items = [item for chunk in chunks for item in chunk["choices"]]
     made = _message(items) if choice.chat else _text(items)
     ending = {key: items[-1].get(key) for key in ("finish_reason", "matched_stop")}
     kind = "chat.completion" if choice.chat else "text_completion"
     reply = {"object": kind, "choices": [{"index": 0} | made | ending], "usage": choice.usage}
-    return orjson.dumps(choice.identity | reply)
+    return msgspec.json.encode(choice.identity | reply)
 
 
 def _message(items: list[Json]) -> Json:

@@ -19,7 +19,7 @@ _TICK = 0.2
 
 
 @dataclass
-class Patience:
+class StallTimer:
     """Counts the seconds that it is told of, so a suspended supervisor blames nobody."""
 
     timeouts: Timeouts
@@ -56,7 +56,7 @@ async def insist_on_progress(
     on_line: Callable[[str], object],
     on_compiling: Callable[[bool], object] = bool,
 ) -> NoReturn:
-    patience, compilers = Patience(timeouts), CompilerWatch(pid)
+    patience, compilers = StallTimer(timeouts), CompilerWatch(pid)
     ticks = max(1, round(min(5, timeouts.stall / 4) / _TICK))
     usage = tree.Usage()
     while True:

@@ -1,7 +1,7 @@
 import pytest
 
 from pdserve.process.tree import Usage
-from pdserve.supervisor.processes.startup import Patience
+from pdserve.supervisor.processes.startup import StallTimer
 from pdserve.topology.model import Timeouts
 
 
@@ -17,6 +17,6 @@ from pdserve.topology.model import Timeouts
     ],
 )
 def test_a_start_is_given_up_only_for_lack_of_progress(news, each_10_seconds, gives_up_at):
-    patience = Patience(Timeouts())
+    patience = StallTimer(Timeouts())
     late = (t for t in range(10, 86400, 10) if patience.spend(10, news, Usage(), each_10_seconds))
     assert next(late, None) == gives_up_at
