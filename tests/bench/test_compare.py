@@ -66,3 +66,10 @@ def test_the_baseline_has_the_same_gpus_and_the_settings_that_both_sides_had():
         "model": "m",
         "direct": {"count": 3, "tp": 2, "args": both[:2], "env": {"A": "1"}, "gpus": gpus},
     }
+
+
+def test_the_rival_is_routed_by_the_policy_that_the_split_has():
+    args = ["--prefill-policy", "random", "--decode-policy=round_robin", "--log-level", "info"]
+    keys = {"prefill": {}, "decode": {}, "router": {"args": args}}
+    rival = baseline.reshaped(keys, Layout(direct=Group(2)))
+    assert rival["router"]["args"] == ["--log-level", "info", "--policy", "random"]

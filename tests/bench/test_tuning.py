@@ -10,11 +10,28 @@ from pdserve.bench.tuning.outcome import outcome
 from pdserve.bench.tuning.search import TuningTrial
 from pdserve.errors import UsageError
 from pdserve.planner.layout import Group, Layout
+from pdserve.status.load import Load
 from pdserve.topology.document import from_document
 
 SLO = {"ttft": 250, "tpot": 20}
 LAYOUTS = candidates.by_rule_of_thumb(candidates.filling(8, candidates.TP_SIZES), 1000, 100)
 SPLIT = Layout(Group(1, 1), Group(1, 1))
+
+
+def test_mixed_layouts_fill_the_budget_and_no_split_rules_one_out():
+    mixed = candidates.mixed(6, [1, 2])
+    assert {layout.gpus for layout in mixed} == {6}
+    assert all(group.workers for layout in mixed for group in layout)
+    assert (len(mixed), candidates.mixed(2, [1])) == (5, [])
+    starved = TuningTrial(Layout(Group(3), Group(3)), 5, limit="prefill")
+    trials = [TuningTrial(Layout(direct=Group(6)), 5, passed=True), starved]
+    assert search.ruled_out_by(Layout(Group(2), Group(4)), trials)
+    assert not search.ruled_out_by(mixed[0], trials)
+
+
+def test_a_full_decode_is_blamed_though_its_queue_is_at_the_gateway():
+    full, roomy = (Load(0, 0, running, 0, 0, capacity=8) for running in (8, 7))
+    assert [judging.waiting_for("decode", load) for load in (full, roomy)] == [8, 0]
 
 
 def test_every_candidate_is_a_valid_topology_that_fills_the_budget():

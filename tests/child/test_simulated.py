@@ -1,11 +1,15 @@
 import asyncio
+import os
 
 import pytest
 from contract import EngineContract
+from hypothesis import given
+from hypothesis import strategies as st
 from support import complete, serve
 
 from pdserve.child.simulated import settings
 from pdserve.child.simulated.faults import Faults
+from pdserve.child.simulated.radix import RadixCache
 from pdserve.child.simulated.scheduler import Job, Scheduler
 
 
@@ -21,9 +25,25 @@ class TestContract(EngineContract):
         assert deployment.status().pairs[0].transport == "simulated"
 
 
+sequences = st.lists(st.integers(0, 1), max_size=12)
+
+
+@given(st.lists(sequences, max_size=8), sequences, st.integers(1, 3), st.integers(0, 20))
+def test_the_cache_matches_the_longest_prefix_in_whole_pages(stored, asked, page, room):
+    cache = RadixCache(page)
+    for tokens in stored:
+        cache.insert(tokens)
+    longest = max((len(os.path.commonprefix([asked, each])) for each in stored), default=0)
+    assert cache.match(asked) == longest - longest % page
+    cache.shrink(room)
+    assert cache.size <= room
+    assert longest > room - page or cache.match(asked) == longest - longest % page
+
+
 def step_costs(*flags, jobs):
     """The modelled milliseconds of each step, beyond the fixed part, without waiting them out."""
     chosen = settings.parse(["--model-path=m", "--served-model-name=m", "--port=1", *flags])
+    chosen.disable_radix_cache = True
     costs = []
 
     class Untimed(Scheduler):

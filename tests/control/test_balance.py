@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.control.balance import LoadSample, decide, last_window, sample
+from pdserve.status.gateway import Demand
 from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
@@ -42,6 +43,22 @@ def verdict(samples, bounds=BOUNDS, moved_at=-math.inf):
 )
 def test_a_move_needs_one_side_starved_and_slack_on_the_other(work, expected):
     assert verdict(window(4, 4, *work)) == expected
+
+
+@pytest.mark.parametrize(
+    ("demand", "expected"),
+    [
+        (Demand(), None),
+        (Demand(for_prefill=8), "prefill"),
+        (Demand(for_prefill=8, decode_use=0.7), None),  # fewer decodes would miss the SLO
+        (Demand(for_decode=1), "decode"),
+        (Demand(decode_use=0.95), "decode"),
+    ],
+)
+def test_a_queue_at_the_gateway_is_starvation_too(demand, expected):
+    calm = [Load(0, 0, running=1, queued=0, sending=0, capacity=100)] * 4
+    shift = decide([sample(at, calm, calm, demand) for at in range(11)], BOUNDS, -math.inf)
+    assert (shift and shift.to) == expected
 
 
 def test_it_waits_for_a_whole_window_and_for_the_cool_down_and_keeps_its_floors():

@@ -55,6 +55,9 @@ CASES = {
     "rebalance": {},
     **{f"rebalance.{name}": 2 for name in ("min_prefill", "min_decode")},
     **{f"rebalance.{name}": HOUR for name in ("window", "cooldown")},
+    "slo": {},
+    **{f"slo.{name}": HOUR for name in ("ttft", "tpot")},
+    "gateway.queue": 5000,
     "models": {"model": "org/second", "direct": {}},
 }
 # sglang-router cannot serve all three roles, so these get a deployment of their own.
@@ -247,6 +250,22 @@ def test_when_workers_change_sides():
         ):
             with steady_load(deployment.router_url, clients=8, **load):
                 said(deployment, "deployment", words)
+
+
+@sees("slo", "slo.ttft", "slo.tpot", "gateway.queue")
+def test_which_requests_are_refused_under_load():
+    def refusal():
+        body = {"prompt": "hi", "max_tokens": 1}
+        return http.post(f"{deployment.router_url}/v1/completions", json=body).json()["error"]
+
+    one_seat = {"args": "--max-running-requests 1"}
+    with serving(**ONE_WORKER, **one_seat) as (deployment, apply):
+        with streaming(deployment.router_url, 100_000):
+            apply({"gateway.queue": 0})
+            assert refusal()["code"] == "queue_full"
+            apply({"gateway.queue": 10, "slo": {"ttft": "1ms", "tpot": "50ms"}})
+            assert refusal()["code"] == "slo_exceeded"
+        assert deployment.status().models[0].slo_ms == {"ttft": 1, "tpot": 50}
 
 
 @sees("waive")

@@ -27,7 +27,7 @@ class _Line:
         oldest = next(iter(stale), None)
         if oldest and (math.isinf(patience) or now - oldest.arrival > _PROVED * patience):
             return oldest
-        return next(iter(fresh or reversed(stale)))
+        return next(iter(fresh)) if fresh else next(reversed(stale))
 
 
 class FairQueue:
