@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.status.gateway import Demand
+from pdserve.status.gateway import UnmetDemand
 from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
@@ -47,10 +47,10 @@ class Shift:
 
 
 def sample(
-    at: float, prefills: Sequence[Load], decodes: Sequence[Load], demand: Demand | None = None
+    at: float, prefills: Sequence[Load], decodes: Sequence[Load], demand: UnmetDemand | None = None
 ) -> LoadSample:
     """`demand` is the gateway's. A decode is also full when it is as slow as the SLO allows."""
-    demand = demand or Demand()
+    demand = demand or UnmetDemand()
     waiting = demand.for_prefill / len(prefills)
     held_back = 1.0 if demand.for_decode else demand.decode_use
     return LoadSample(

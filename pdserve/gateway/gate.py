@@ -8,7 +8,7 @@ from pdserve.gateway.dialects import Refusal
 from pdserve.gateway.flow.admission import TICK, ModelAdmission, Overload
 from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.workers import Directory
-from pdserve.status.gateway import Demand
+from pdserve.status.gateway import UnmetDemand
 
 _LONGEST_RETRY_AFTER = 60
 
@@ -64,7 +64,7 @@ class Gate:
         for admission in self._admissions.values():
             self._release(admission)
 
-    def demand(self) -> dict[str, Demand]:
+    def demand(self) -> dict[str, UnmetDemand]:
         return {
             name: admission.demand(self._directory.usable(name), time.monotonic())
             for name, admission in self._admissions.items()

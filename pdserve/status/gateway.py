@@ -140,7 +140,7 @@ class Poison(_Message, frozen=True, kw_only=True):
     ended: tuple[Life, ...]
 
 
-class Demand(_Value, frozen=True, kw_only=True):
+class UnmetDemand(_Value, frozen=True, kw_only=True):
     """What a model's workers cannot see, as it waits at the gateway or was refused there."""
 
     queued: int = 0
@@ -153,7 +153,7 @@ class Answer(_Message, frozen=True, kw_only=True):
     number: int
     open: int = 0  # requests, in all
     held: dict[str, int] = {}  # those that wait for a path, by model
-    demand: dict[str, Demand] = {}  # by model
+    demand: dict[str, UnmetDemand] = {}  # by model
     metrics: str = ""  # in Prometheus's text format
     requests: tuple[RequestRecord, ...] = ()  # the newest first, or the slowest
 

@@ -1,5 +1,4 @@
 import asyncio
-import os
 
 import pytest
 from contract import EngineContract
@@ -33,7 +32,8 @@ def test_the_cache_matches_the_longest_prefix_in_whole_pages(stored, asked, page
     cache = RadixCache(page)
     for tokens in stored:
         cache.insert(tokens)
-    longest = max((len(os.path.commonprefix([asked, each])) for each in stored), default=0)
+    shared = (n for n in range(len(asked) + 1) if any(each[:n] == asked[:n] for each in stored))
+    longest = max(shared, default=0)
     assert cache.match(asked) == longest - longest % page
     cache.shrink(room)
     assert cache.size <= room

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve.control.balance import LoadSample, decide, last_window, sample
-from pdserve.status.gateway import Demand
+from pdserve.status.gateway import UnmetDemand
 from pdserve.status.load import Load
 from pdserve.topology.model import Rebalance, Role
 
@@ -48,11 +48,11 @@ def test_a_move_needs_one_side_starved_and_slack_on_the_other(work, expected):
 @pytest.mark.parametrize(
     ("demand", "expected"),
     [
-        (Demand(), None),
-        (Demand(for_prefill=8), "prefill"),
-        (Demand(for_prefill=8, decode_use=0.7), None),  # fewer decodes would miss the SLO
-        (Demand(for_decode=1), "decode"),
-        (Demand(decode_use=0.95), "decode"),
+        (UnmetDemand(), None),
+        (UnmetDemand(for_prefill=8), "prefill"),
+        (UnmetDemand(for_prefill=8, decode_use=0.7), None),  # fewer decodes would miss the SLO
+        (UnmetDemand(for_decode=1), "decode"),
+        (UnmetDemand(decode_use=0.95), "decode"),
     ],
 )
 def test_a_queue_at_the_gateway_is_starvation_too(demand, expected):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pdserve.gateway.flow import prompts
 from pdserve.gateway.flow.admission import TICK, ModelAdmission
-from pdserve.gateway.flow.estimates import DecodePace, Patience
+from pdserve.gateway.flow.estimates import ClientPatience, DecodePace
 from pdserve.gateway.flow.prefixes import PrefixIndex
 from pdserve.gateway.flow.queue import FairQueue
 from pdserve.gateway.flow.ticket import ClientClass, Ticket
@@ -127,7 +127,7 @@ def test_those_about_to_leave_go_last_and_those_who_stayed_on_go_first():
 
 
 def test_patience_is_learnt_from_a_habit_and_lapses():
-    rare, usual = Patience(), Patience()
+    rare, usual = ClientPatience(), ClientPatience()
     for number in range(100):
         rare.stayed() if number % 10 else rare.left(0, 2, streaming=True)
         usual.stayed() if number % 2 else usual.left(0, 10, streaming=False)

@@ -239,6 +239,7 @@ def test_how_long_a_drain_may_take():
 @sees("rebalance", *(name for name in CASES if name.startswith("rebalance.")))
 def test_when_workers_change_sides():
     args = "--sim-prefill-ms 10 --chunked-prefill-size 20 --max-running-requests 2"
+    args += " --disable-radix-cache"
     sides = {"prefill": {"count": 2}, "decode": {"count": 2}, "transfer": {"backend": "mooncake"}}
     never = {"window": HOUR, "cooldown": HOUR, "min_prefill": 2, "min_decode": 2}
     with serving(**sides, args=args) as (deployment, apply):

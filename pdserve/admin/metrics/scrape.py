@@ -13,7 +13,7 @@ from pdserve.control.state import Unit
 from pdserve.engine.client import WorkerClient
 from pdserve.errors import PdserveError
 from pdserve.host import http
-from pdserve.status.gateway import Demand, Query
+from pdserve.status.gateway import Query, UnmetDemand
 from pdserve.status.load import Load
 from pdserve.status.states import State
 from pdserve.supervisor.loop import Loop
@@ -37,7 +37,7 @@ class ScrapeResult:
     serving: bool
     page: str | None = None
     load: Load | None = None
-    demand: Demand | None = None  # for its model, at the gateway
+    demand: UnmetDemand | None = None  # for its model, at the gateway
 
 
 async def scrape(loop: Loop, *, fronts: bool) -> list[ScrapeResult]:

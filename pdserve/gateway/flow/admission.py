@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pdserve.gateway.flow import picking
-from pdserve.gateway.flow.estimates import SLOW, DecodePace, Patience, PrefillSpeed, Ratio
+from pdserve.gateway.flow.estimates import SLOW, ClientPatience, DecodePace, PrefillSpeed, Ratio
 from pdserve.gateway.flow.queue import FairQueue
 from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.workers import WorkerLife
-from pdserve.status.gateway import Demand, Model
+from pdserve.status.gateway import Model, UnmetDemand
 
 TICK = 0.2  # seconds
 
@@ -48,7 +48,7 @@ class ModelAdmission:
         self._prefilling: dict[Ticket, None] = {}
         self._speeds: defaultdict[str, PrefillSpeed] = defaultdict(PrefillSpeed)  # by role
         self._paces: defaultdict[str, DecodePace] = defaultdict(DecodePace)
-        self._patience = Patience()
+        self._patience = ClientPatience()
         self._bytes_per_token = Ratio(400, 100)
         self._tokens_per_event = Ratio(16, 16)
         self._output = Ratio(12.8, 0.1)
@@ -166,11 +166,11 @@ class ModelAdmission:
         for role, pace in self._paces.items():
             pace.steer(min(elapsed, 1), self._target(role, now))
 
-    def demand(self, lives: Sequence[WorkerLife], now: float) -> Demand:
+    def demand(self, lives: Sequence[WorkerLife], now: float) -> UnmetDemand:
         faded = math.exp((min(self._ticked or now, now) - now) / _REFUSALS_FADE)
         unserved = len(self.queue) + round(self._refused * faded)
         decoding = any(life.load.running for life in lives if life.worker.role == "decode")
-        return Demand(
+        return UnmetDemand(
             queued=len(self.queue),
             for_prefill=0 if self._short_of_seats else unserved,
             for_decode=unserved if self._short_of_seats else 0,

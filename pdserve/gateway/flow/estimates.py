@@ -100,7 +100,7 @@ class DecodePace:
         return max(0, min(1, (tpot - self.best) / (target - self.best)))
 
 
-class Patience:
+class ClientPatience:
     """How long clients stay, where many of them give up on a slow service."""
 
     def __init__(self) -> None:

@@ -40,12 +40,17 @@ def pick(
         return None
     crowd = _CROWD * sum(life.load.running for life in lasts) / len(lasts) + _FEW
 
+    idlest: dict[str, float] = {}  # by role, as a pool's work says nothing of the other's
+    for life in lives:
+        idlest[life.worker.role] = min(life.load.recent, idlest.get(life.worker.role, math.inf))
+
     def wishes(life: WorkerLife) -> tuple[bool, ...]:
         return life in ticket.avoid, life not in ticket.keep, bool(life.trial)
 
     def prefill(life: WorkerLife) -> tuple[bool, float]:
         load, own = life.load, uncached(ticket, life)
-        cost = load.backlog + (_MISS + _STALL * load.running) * own + _RECENT * load.recent
+        cost = load.backlog + (_MISS + _STALL * load.running) * own
+        cost += _RECENT * (load.recent - idlest[life.worker.role])
         return load.backlog + own > tolerated, cost
 
     best: dict[str, tuple[tuple[bool, float], WorkerLife]] = {}  # each pool's prefill

@@ -66,7 +66,7 @@ class GatewayLink:
             raise ConnectionError("the gateway is not running")
         return await self._peers[-1].client.ask(query)
 
-    async def demand(self) -> dict[str, wire.Demand]:
+    async def demand(self) -> dict[str, wire.UnmetDemand]:
         """By model. A gateway that does not answer at once has none to tell of."""
         with contextlib.suppress(TimeoutError, ConnectionError):
             async with asyncio.timeout(1):
