@@ -314,7 +314,10 @@ def test_a_worker_whose_gpu_has_gone_is_placed_again_if_there_is_room(cli):
 
 
 def test_the_rebalancer_moves_a_worker_to_the_starved_side_and_says_why(tmp_path):
-    keys = {"decode": {"count": 3}, "args": ["--sim-prefill-ms", 10, "--chunked-prefill-size", 20]}
+    keys = {
+        "decode": {"count": 3},
+        "args": ["--sim-prefill-ms", 10, "--chunked-prefill-size", 20, "--disable-radix-cache"],
+    }
     bounds = {"window": 1, "cooldown": 1, "min_decode": 2}
     with serve(tmp_path, **IN_PLACE, **keys, rebalance=bounds) as up:
         with steady_load(up.router_url, clients=8, prompt="word " * 20, max_tokens=2) as results:

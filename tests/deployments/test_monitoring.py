@@ -21,7 +21,7 @@ def up(tmp_path_factory):
     """Behind smg; the contract suite has the other router. Its prefill is slow."""
     keys = {
         "router": {"port": 0, "implementation": "smg"},
-        "args": ["--sim-prefill-ms=20", "--chunked-prefill-size=4"],
+        "args": ["--sim-prefill-ms=20", "--chunked-prefill-size=4", "--disable-radix-cache"],
         "health": {"hang": 600},
     }
     with serve(tmp_path_factory.mktemp("monitored"), name=ODD, **keys) as deployment:
