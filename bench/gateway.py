@@ -68,30 +68,34 @@ async def events(folder, options):
     print("The gateway uses one core at most, so more than 1.0 means faster cores or more hosts.")
 
 
-async def _first_tokens(clients, count):
+async def _first_tokens(clients, processes, count):
     """Medians in ms, of one request at a time."""
     waits = {name: [] for name in clients}
+    before = {name: cpu_seconds(process) for name, process in processes.items()}
     for number, name in enumerate(in_turns(clients, count)):
         reply = await clients[name].ask(completion(f"{number} a b c", 2, stream=True))
         assert reply.answer().usage[1] == 2
         waits[name].append(1000 * (reply.first - reply.sent))
     medians = {name: statistics.median(each) for name, each in waits.items()}
-    return medians, ", ".join(f"{name} {ms:.2f} ms" for name, ms in medians.items())
+    for name, ms in medians.items():
+        used = name in before and 1000 * (cpu_seconds(processes[name]) - before[name]) / count
+        print(f"  {name}: {ms:.2f} ms" + (f"; its process used {used:.2f} ms each" if used else ""))
+    return medians
 
 
 async def first_token(folder, options):
     args = "--sim-step-ms 0 --sim-decode-ms 0 --sim-prefill-ms 0 --sim-transfer-ms 0"
-    async with fronts(folder, direct={}, args=args) as (clients, _, status):
+    async with fronts(folder, direct={}, args=args) as (clients, processes, status):
         with Client(status.workers[0].url) as bare:
-            ms, text = await _first_tokens(clients | {"bare worker": bare}, options.samples)
-    harness.verdict(f"undivided ({text}), added", ms["gateway"] - ms["bare worker"], 1, " ms")
+            ms = await _first_tokens(clients | {"bare worker": bare}, processes, options.samples)
+    harness.verdict(
+        f"undivided, added to a bare worker", ms["gateway"] - ms["bare worker"], 1, " ms"
+    )
     # A split cannot be asked without something in front, so there the rival is smg.
     for arrangement in ("gateway", "gateway+smg"):
-        async with fronts(folder, arrangement, **split(1, 1), args=args) as (clients, _, _):
-            ms, text = await _first_tokens(clients, options.samples)
-        harness.verdict(
-            f"split, {arrangement} ({text}), added", ms["gateway"] - ms["smg"], 1, " ms"
-        )
+        async with fronts(folder, arrangement, **split(1, 1), args=args) as (clients, processes, _):
+            ms = await _first_tokens(clients, processes, options.samples)
+        harness.verdict(f"split, {arrangement}, added to smg", ms["gateway"] - ms["smg"], 1, " ms")
 
 
 async def throughput(folder, options):

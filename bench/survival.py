@@ -18,8 +18,8 @@ from storm import VICTIMS, Storm
 from traffic import Tally, Traffic, unbroken
 
 STEPS = "--sim-step-ms 10 --sim-decode-ms 0"
-# No back-off grows, and a freeze is found in about a second.
-HEALTH = {"hang": 1.2, "stable": 0.001, "max_restarts": 1000}
+# No back-off grows, and a freeze is found in two seconds.
+HEALTH = {"hang": 2, "stable": 0.001, "max_restarts": 1000}
 LONG_STEP = 0.1
 
 

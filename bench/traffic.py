@@ -9,8 +9,7 @@ import time
 import harness
 from client import Client, completion
 
-_YOUNG_SECONDS = 2
-_MOST_YOUNG = 128
+_MOST_OPEN = 128
 
 
 class Tally:
@@ -60,14 +59,14 @@ async def unbroken(url, rng, count, tokens=(4, 24)):
 class Traffic:
     """Sends `cases` in turn at `rate` a second, or slower if the machine cannot keep up.
 
-    Only young requests hold the next ones back, so that those which hang do not end the traffic.
+    Open requests hold the next ones back, or a busy machine would drown in them.
     """
 
     def __init__(self, url, cases, rate):
         self.tally = Tally()
         self.sent = 0
         self._url, self._cases, self._rate = url, cases, rate
-        self._room = asyncio.Semaphore(_MOST_YOUNG)
+        self._room = asyncio.Semaphore(_MOST_OPEN)
 
     async def reach(self, count):
         await harness.until(lambda: self.sent >= count)
@@ -91,7 +90,5 @@ class Traffic:
             await asyncio.sleep(due - time.monotonic())
 
     async def _ask(self, client, request, expected):
-        asking = asyncio.ensure_future(client.ask(request))
-        await asyncio.wait([asking], timeout=_YOUNG_SECONDS)
+        self.tally.add(await client.ask(request), expected)
         self._room.release()
-        self.tally.add(await asking, expected)
