@@ -49,7 +49,11 @@ async def _storm(folder, arrangement, options):
 
 
 async def storm(folder, options):
-    return sum([await _storm(folder, each, options) for each in options.arrangements])
+    """The one at full size has the machine to itself."""
+    lost, chosen = 0, options.arrangements
+    for group in ([a for a in chosen if a == "gateway"], [a for a in chosen if a != "gateway"]):
+        lost += sum(await asyncio.gather(*(_storm(folder, each, options) for each in group)))
+    return lost
 
 
 def _rows(up):

@@ -40,7 +40,7 @@ class Tally:
         return f"{self.counts.total():,} requests, {kinds}; longest pause {self.pause:.2f} s"
 
 
-async def unbroken(url, rng, count, tokens=(4, 24)):
+async def unbroken(url, rng, count, tokens=(4, 12)):
     """Requests with their answers. Half are streamed, and half of each kind are chats."""
     requests = []
     for number in range(count):
