@@ -86,7 +86,7 @@ def busy(folder):
 
 
 def replicas(folder, rows=3200):
-    sys.path.append(str(ROOT / "tests" / "batch"))
+    sys.path.append(str(ROOT / "tests" / "helpers"))
     from batch_cluster import nodes
 
     keys = {"model": "m", "engine": "simulated", "direct": {}, "args": GPU_LIKE}

@@ -89,7 +89,7 @@ async def first_token(folder, options):
         with Client(status.workers[0].url) as bare:
             ms = await _first_tokens(clients | {"bare worker": bare}, processes, options.samples)
     harness.verdict(
-        f"undivided, added to a bare worker", ms["gateway"] - ms["bare worker"], 1, " ms"
+        "undivided, added to a bare worker", ms["gateway"] - ms["bare worker"], 1, " ms"
     )
     # A split cannot be asked without something in front, so there the rival is smg.
     for arrangement in ("gateway", "gateway+smg"):
@@ -137,8 +137,8 @@ async def _hold_open(client, count):
         replies.append(Reply())
         request = completion(f"{number}", 1000, stream=True)
         tasks.append(asyncio.create_task(client.ask(request, replies[-1])))
-        if number >= 200:  # no more than these wait in a listening queue
-            await have([number - 200], lambda _: 1)
+        if number >= 1000:  # no more than these wait in a listening queue
+            await have([number - 1000], lambda _: 1)
     await have(range(count), lambda _: 1)
     seen = {reply: len(reply.parts) for reply in replies}
     await have(range(count), lambda reply: seen[reply] + 2)
