@@ -8,6 +8,8 @@ import harness
 
 import pdserve
 from pdserve.admin.client import AdminClient
+from pdserve.service import remote
+from pdserve.store import Store
 
 _POLICY = ["--policy", "round_robin"]  # a policy is what sends requests through the router
 ARRANGEMENTS = {
@@ -51,11 +53,12 @@ class Deployment:
         return await asyncio.to_thread(getattr(AdminClient(self.name), verb), *args, **keys)
 
     async def apply(self, **changed):
+        await self.admin("apply", pdserve.load_topology(self.write(**changed)))
         self._keys = self._keys | changed
-        await self.admin("apply", pdserve.load_topology(self.write()))
 
     async def status(self):
-        return await self.admin("status")
+        """It waits for the next supervisor, if there is none."""
+        return await asyncio.to_thread(remote.status, Store(self.name))
 
     async def whole(self):
         """Waits until every process is ready, and returns the status."""

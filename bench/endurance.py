@@ -14,15 +14,6 @@ FAULTS = 200
 OVERLOAD_SECONDS = 600
 
 
-def _of_this_run(folder):
-    """Every process of the deployment stays in its working folder, orphaned or not."""
-    found = set()
-    for process in psutil.process_iter(["cwd"]):
-        if process.info["cwd"] == str(folder) and process.pid != os.getpid():
-            found.add(process)
-    return found
-
-
 def _descriptors(supervisor):
     """Probes come and go, so take the least over a while. Pooled connections count."""
     counts = []
@@ -59,7 +50,7 @@ def chaos(folder, rng):
     done, stuck = collections.Counter(), 0
     os.chdir(folder)
     with harness.supervised(path) as status:
-        supervisor = psutil.Process(status["pid"])
+        init, supervisor = (psutil.Process(status[key]) for key in ("pid", "supervisor_pid"))
         before = _descriptors(supervisor)
         with Load(status["router_url"], rate=10, timeout=2):
             while done.total() < FAULTS and not stuck:
@@ -79,12 +70,12 @@ def chaos(folder, rng):
                     stuck += 1
                     harness.keep_evidence()
         after = _descriptors(supervisor)
-        orphans = _of_this_run(folder) - {supervisor, *supervisor.children(recursive=True)}
+        orphans = harness.working_in(folder) - {init, *init.children(recursive=True)}
         print(f"Simulated engine, 2P2D, gateway: {dict(done)}; {harness.restarts()} restarts")
     os.chdir(harness.ROOT)
     print(f"descriptors, and TCP connections beside them: {before} before, {after} after")
     harness.verdict(f"not back to ready, of {done.total()}", stuck, 0, "")
-    harness.verdict("orphans", len(orphans | _of_this_run(folder)), 0, "")
+    harness.verdict("orphans", len(orphans | harness.working_in(folder)), 0, "")
     harness.verdict("leaked descriptors", after[0] - before[0], 0, "")
 
 

@@ -21,6 +21,7 @@ from pdserve.store import Store
 ROOT = Path(__file__).parent.parent
 PDSERVE = str(Path(sys.executable).parent / "pdserve")
 QUICKSTART = ROOT / "topologies" / "quickstart.yaml"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -100,13 +101,27 @@ def simulated(folder, prefill=2, decode=2, **keys):
 
 
 def real(folder, **keys):
-    model = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "name": "m", "device": "cpu"}
+    model = {"model": REAL_MODEL, "name": "m", "device": "cpu"}
     return write_topology(folder, **model, prefill={}, decode={}, router={"port": 0}, **keys)
 
 
 def status():
     """Asked from this process, since it is polled."""
     return remote.status(Store("bench"))
+
+
+def is_ready(name, pid):
+    """By what the run with that `pid` last recorded."""
+    with contextlib.suppress(OSError):
+        last = json.loads(Store(name).status_file.read_text())
+        return (last["pid"], last["state"]) == (pid, "ready")
+    return False
+
+
+def working_in(folder):
+    """Every process of a deployment stays in its working folder, orphaned or not."""
+    there = (each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder))
+    return {process for process in there if process.pid != os.getpid()}
 
 
 def restarts():

@@ -19,7 +19,7 @@ def _signal(number, inner=False):
     return strike
 
 
-def _inject(fault, one_pair=False):
+def inject(fault, one_pair=False):
     def strike(_pid, url, peer):
         port = urllib.parse.urlsplit(peer).port if one_pair else None
         with contextlib.suppress(ConnectionError):  # a crash leaves no time to answer
@@ -32,10 +32,10 @@ INJECTORS = {
     "SIGKILL": _signal(signal.SIGKILL),
     "inner process killed": _signal(signal.SIGKILL, inner=True),
     "SIGSTOP": _signal(signal.SIGSTOP),
-    "stuck scheduler": _inject("stall"),
-    "transfers hang": _inject("broken-kv"),
-    "transfers fail": _inject("failing-kv"),
-    "corrupt KV": _inject("corrupt-kv"),
-    "one pair hangs": _inject("broken-kv", one_pair=True),
+    "stuck scheduler": inject("stall"),
+    "transfers hang": inject("broken-kv"),
+    "transfers fail": inject("failing-kv"),
+    "corrupt KV": inject("corrupt-kv"),
+    "one pair hangs": inject("broken-kv", one_pair=True),
 }
-leave_a_stray_child = _inject("stray-child")
+leave_a_stray_child = inject("stray-child")

@@ -1,4 +1,4 @@
-"""What the supervisor and the gateway cost when nothing is wrong."""
+"""What init, the supervisor and the gateway cost when nothing is wrong."""
 
 import statistics
 import time
@@ -13,31 +13,34 @@ IDLE_SECONDS = 60
 
 def _idle(folder, each):
     with harness.supervised(harness.simulated(folder, each, each)) as status:
-        supervisor = psutil.Process(status["pid"])
+        init, supervisor = (psutil.Process(status[key]) for key in ("pid", "supervisor_pid"))
         keepers = supervisor.children()
         gateway = psutil.Process(status["gateway"]["pid"])
 
         def cpu():
-            return sum(sum(process.cpu_times()[:2]) for process in (supervisor, gateway, *keepers))
+            return sum(
+                sum(process.cpu_times()[:2]) for process in (init, supervisor, gateway, *keepers)
+            )
 
         time.sleep(5)
         before = cpu()
         time.sleep(IDLE_SECONDS)
         share = 100 * (cpu() - before) / IDLE_SECONDS
-        own, front = (process.memory_info().rss / 1e6 for process in (supervisor, gateway))
+        root, own, front = (each.memory_info().rss / 1e6 for each in (init, supervisor, gateway))
         kept = sum(keeper.memory_full_info().pss for keeper in keepers) / 1e6
         assert harness.restarts() == 0
     print(
         f"{2 * each} simulated workers: {share:.2f}% of a core; "
-        f"supervisor {own:.0f} MB, gateway {front:.0f} MB, keepers {kept:.0f} MB"
+        f"init {root:.0f} MB, supervisor {own:.0f} MB, "
+        f"gateway {front:.0f} MB, keepers {kept:.0f} MB"
     )
-    return share, own + front + kept
+    return share, root + own + front + kept
 
 
 def idle(folder, _rng):
     (cpu, memory), (cpu_80, memory_80) = _idle(folder, 4), _idle(folder, 40)
     harness.verdict("idle CPU, 8 workers", cpu, 1, "%")
-    harness.verdict("memory, 8 workers", memory, 120, " MB")
+    harness.verdict("memory, 8 workers", memory, 200, " MB")
     harness.verdict("CPU, 80 workers to 8", cpu_80 / cpu, 10)
     harness.verdict("memory, 80 workers to 8", memory_80 / memory, 10)
 

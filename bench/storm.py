@@ -5,6 +5,8 @@ import collections
 import os
 import signal
 
+from injection import inject
+
 SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
 
 
@@ -22,11 +24,16 @@ def _router(status, struck):
     return [router.pid] if router.state == "ready" and router.pid not in struck else []
 
 
+def _supervisor(status, struck):
+    return list({status.supervisor_pid} - {None, *struck})
+
+
 # Each kind of victim: its share of the faults, and the pids that may be struck now.
 VICTIMS = {
     "prefill": (2, _workers("prefill")),
     "decode": (2, _workers("decode")),
     "router": (1, _router),
+    "supervisor": (1, _supervisor),
 }
 
 
@@ -36,14 +43,27 @@ class Storm:
         self._up, self._rng = up, rng
         self._struck = set()
 
-    async def strike(self, kind, how):
-        """Waits for a process of that kind which can be spared."""
-        draw = self._rng.random()
+    async def victims(self, kind, *, wait=True):
+        """The pids of that kind which can be spared."""
         async with asyncio.timeout(120):
-            while not (pids := VICTIMS[kind][1](await self._up.status(), self._struck)):
+            while True:
+                self._status = await self._up.status()
+                if (pids := VICTIMS[kind][1](self._status, self._struck)) or not wait:
+                    return pids
                 await asyncio.sleep(0.1)
+
+    async def strike(self, kind, how):
+        """`how` is one of `SIGNALS`, or a fault of the simulated engine."""
+        draw, pids = self._rng.random(), await self.victims(kind)
         pid = pids[int(draw * len(pids))]
-        os.kill(pid, SIGNALS[how])
+        try:
+            if how in SIGNALS:
+                os.kill(pid, SIGNALS[how])
+            else:
+                url = next(worker.url for worker in self._status.workers if worker.pid == pid)
+                await asyncio.to_thread(inject(how), pid, url, None)
+        except OSError:
+            return  # a change has just ended it
         self._struck.add(pid)
         self.done[f"{kind} {how}"] += 1
 
@@ -67,6 +87,11 @@ class Storm:
 
     async def healed(self):
         async with asyncio.timeout(120):
-            while any(p.pid in self._struck for p in (await self._up.whole()).processes):
+            while True:
+                status = await self._up.whole()
+                if self._struck.isdisjoint(
+                    {status.supervisor_pid, *(p.pid for p in status.processes)}
+                ):
+                    break
                 await asyncio.sleep(0.1)
         self._struck.clear()

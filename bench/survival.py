@@ -156,7 +156,7 @@ def main():
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=list(PARTS))
     add("--arrangements", nargs="+", choices=ARRANGEMENTS, default=list(ARRANGEMENTS)[:-1])
-    add("--victims", nargs="+", choices=VICTIMS, default=list(VICTIMS))
+    add("--victims", nargs="+", choices=VICTIMS, default=["prefill", "decode", "router"])
     add("--seed", type=int, default=1)
     add("--requests", type=int, default=100_000, help="storm: at least so many")
     add("--faults", type=int, default=200, help="storm")
