@@ -1,7 +1,10 @@
 """The exception tree."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+_TYPED_KEY = re.compile(r"(api[_-]?key(?: ?[:=] ?| (?=[^\s']+'))) *[^\s'`]+", re.I)
 
 
 class PdserveError(Exception):
@@ -21,6 +24,11 @@ class Problem:
     fix: str = ""
     file: str | None = None
     line: int | None = None
+
+    def __post_init__(self) -> None:
+        # With a space or a line break missing, YAML takes a key's value for part of something else.
+        for name in ("key", "message", "fix"):
+            object.__setattr__(self, name, _TYPED_KEY.sub(r"\1***", getattr(self, name)))
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file and self.line else self.file

@@ -55,6 +55,7 @@ class Store:
         self.status_file = self.folder / "status.json"
         self.events_file = self.folder / "events.jsonl"
         self.token_file = self.folder / "admin-token"
+        self.history_file = self.folder / "history.json"
         self._assignments = self.folder / "assignments.json"
         self.lock_file = self.folder / "lock"
         self._processes = self.folder / "processes.json"

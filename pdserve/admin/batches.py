@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pdserve.batch.locations import printable
 from pdserve.batch.service import BatchService
 from pdserve.supervisor.loop import Loop
 
@@ -34,6 +35,16 @@ class _Target:
     def worker_urls(self, model: str) -> list[str]:
         units = (unit for unit in self.loop.observed.workers if unit.model == model)
         return [self.loop.allocation.url(unit.id) for unit in units if unit.routed]
+
+    def weights(self, model: str) -> list[str]:
+        allocation = self.loop.allocation
+        units = (unit for unit in self.loop.observed.workers if unit.model == model and unit.alive)
+        loaded = (allocation.workers[unit.id].launch.model for unit in units)
+        return sorted({printable(allocation.revision(x) or x.model_path) for x in loaded})
+
+    @property
+    def withheld(self) -> tuple[str, ...]:
+        return self.loop.allocation.withheld
 
 
 def service(loop: Loop) -> BatchService:

@@ -18,7 +18,15 @@ from pdserve.admin import wire
 from pdserve.errors import NotRunningError, PdserveError, UsageError
 from pdserve.sockets import socket_address
 from pdserve.status.requests import RequestRecord
-from pdserve.status.schema import Assignment, Assignments, Change, Event, Status
+from pdserve.status.schema import (
+    Assignment,
+    Assignments,
+    Change,
+    Event,
+    History,
+    HistoryEntry,
+    Status,
+)
 from pdserve.store import Store
 from pdserve.topology.ids import SUPERVISOR
 from pdserve.topology.roles import Role
@@ -84,6 +92,16 @@ class AdminClient:
         if not isinstance(topology, Topology):
             raise UsageError("apply takes a topology\n  Pass pdserve.load_topology(path).")
         return self._change("apply", {"topology": to_document(topology)}, wait, dry_run)
+
+    def history(self) -> list[HistoryEntry]:
+        """Oldest first."""
+        return History.model_validate(self._ask("GET", "history")).entries
+
+    def rollback(
+        self, number: int | None = None, *, wait: bool = True, dry_run: bool = False
+    ) -> Change:
+        """To an entry of the history. With none, it undoes the last change."""
+        return self._change("rollback", {"number": number}, wait, dry_run)
 
     def restart(self, *worker_ids: str) -> Status:
         """Returns once they serve again. No ids means every worker, in turn."""

@@ -127,6 +127,10 @@ class Apply(_Body):
     topology: dict[str, Any] = Field(description="The keys of a topology file.")
 
 
+class Rollback(_Body):
+    number: Count | None = Field(None, description="Of an entry. Default: undo the last change.")
+
+
 class Restart(_Body):
     workers: list[str] = Field(description="Ids, `router` among them. Empty means every worker.")
 

@@ -10,7 +10,7 @@ import msgspec
 from pdserve.allocation.host_facts import HostFacts
 from pdserve.engine import command, model
 from pdserve.engine.command import Launch
-from pdserve.process.spec import ProcessSpec, python_module
+from pdserve.process.spec import ProcessSpec, holders_of, python_module
 from pdserve.router.command import router_process
 from pdserve.topology.document import from_document, to_document
 from pdserve.topology.ids import GATEWAY, ROUTER
@@ -121,6 +121,9 @@ class Allocation:
         """None until a hub model has been fetched."""
         return self.folders.get(source_of(each)) or model.local_folder(each)
 
+    def revision(self, each: SingleNodeTopology) -> str | None:
+        return model.revision_in(each, self.folders.get(source_of(each), each.model_path))
+
     def can_switch(self, id_: str) -> bool:
         return command.can_switch(self.workers[id_].launch, self.host.setting)
 
@@ -161,7 +164,15 @@ class Allocation:
     def metrics_url(self) -> str:
         return f"{http_url(LOOPBACK, self.router.metrics_port)}/metrics"
 
+    @property
+    def withheld(self) -> tuple[str, ...]:
+        """The variables that hold the key for inference. Who needs it is handed it."""
+        return holders_of(self.topology.api_key_variable)
+
     def process(self, id_: str) -> ProcessSpec:
+        return replace(self._process(id_), withheld=self.withheld)
+
+    def _process(self, id_: str) -> ProcessSpec:
         if id_ == GATEWAY and self.gateway:
             argv = python_module("pdserve.gateway", str(self.gateway.control))
             return ProcessSpec(GATEWAY, GATEWAY, argv, ports=(self.gateway.port,))
@@ -196,6 +207,7 @@ class Allocation:
         for id_ in self.workers:
             worker = self.process(id_)
             spec = ProcessSpec(f"{role}-{len(known)}", role, argv, worker.env, worker.unset)
+            spec = replace(spec, withheld=worker.withheld)
             found[id_] = known.setdefault((argv, frozenset(worker.env.items()), worker.unset), spec)
         return found
 

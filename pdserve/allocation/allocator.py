@@ -21,12 +21,23 @@ from pdserve.diagnosis import catalogue
 from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
-from pdserve.errors import UsageError
-from pdserve.host.placement import Placement, PlacementRequest
+from pdserve.errors import StartError, UsageError
+from pdserve.host.gpu_book import GpuBook
+from pdserve.host.placement import NoRoomError, Placement, PlacementRequest
 from pdserve.topology import reserved, templates
-from pdserve.topology.ids import GATEWAY, ROUTER
+from pdserve.topology.ids import FRONTS, GATEWAY, ROUTER
 from pdserve.topology.model import LOOPBACK, Role, SingleNodeTopology, Topology, WorkerSpec
+from pdserve.topology.rules import some
 from pdserve.topology.templates import DesiredWorker
+
+
+class GpusTakenError(StartError):
+    def __init__(self, taken: frozenset[int]) -> None:
+        self.taken = taken
+        super().__init__(
+            f"GPU {some(sorted(taken))} is reserved by another pdserve deployment\n"
+            "  Stop or shrink that one, or leave `gpus` out and allow others with `gpu_budget`."
+        )
 
 
 def dry_run(topology: Topology, host_file: Path | None = None, folder: Path = Path()) -> Allocation:
@@ -43,7 +54,7 @@ def allocate(
     *,
     dry_run: bool = False,
 ) -> Iterator[tuple["Allocator", Allocation]]:
-    """The ports stay reserved until the block ends. `folder` is the deployment's own."""
+    """Ports and GPUs stay reserved until the block ends. `folder` is the deployment's own."""
     host, warnings = host_facts.gather(topology, host_file, dry_run=dry_run)
     bound = exposure.address(topology.router_host)
     api_key = os.environ.get(topology.api_key_variable or "") or None
@@ -53,7 +64,10 @@ def allocate(
     for each in () if dry_run else topology.models:
         if local := model.local_folder(each):
             model.require(each, local)
-    with contextlib.closing(PortAllocator(topology, dry_run=dry_run)) as ports:
+    with (
+        contextlib.closing(PortAllocator(topology, dry_run=dry_run)) as ports,
+        contextlib.closing(GpuBook(host.card_names, reserve=not dry_run)) as gpus,
+    ):
         public, metrics, admin = ports.claim(topology, bound)
         gateway = AllocatedGateway(bound, public, folder / "gateway.sock")
         router = AllocatedRouter(
@@ -74,23 +88,36 @@ def allocate(
             warnings=(*warnings, *exposure.warnings(topology, bound)),
             refusal=refusal,
         )
-        allocator = Allocator(ports)
-        yield allocator, allocator.add_all(empty)
+        allocator = Allocator(ports, gpus)
+        with gpus.turn():
+            empty = replace(empty, host=replace(host, reserved=gpus.taken()))
+            made = allocator.add_all(empty)
+            theirs = gpus.hold(made.used_gpus) | (made.host.reserved & made.used_gpus)
+        if theirs and "gpu-busy" not in topology.waive:
+            error = GpusTakenError(made.host.reserved | theirs)
+            if not dry_run:
+                raise error
+            made = replace(made, warnings=(*made.warnings, f"`up` will refuse this: {error}"))
+        yield allocator, made
 
 
 @contextlib.contextmanager
 def reallocate(allocation: Allocation) -> Iterator[tuple["Allocator", Allocation]]:
     """Reserves again what an earlier supervisor of the running deployment had."""
-    with contextlib.closing(PortAllocator(allocation.topology, dry_run=False)) as ports:
+    with (
+        contextlib.closing(PortAllocator(allocation.topology, dry_run=False)) as ports,
+        contextlib.closing(GpuBook(allocation.host.card_names)) as gpus,
+    ):
+        gpus.hold(allocation.used_gpus)
         ports.hold(allocation.ports)
-        yield Allocator(ports), allocation
+        yield Allocator(ports, gpus), allocation
 
 
 class Allocator:
-    """Holds the ports of one deployment. Each method returns the next allocation."""
+    """Holds the ports and GPUs of one deployment. Each method returns the next allocation."""
 
-    def __init__(self, ports: PortAllocator) -> None:
-        self._ports = ports
+    def __init__(self, ports: PortAllocator, gpus: GpuBook) -> None:
+        self._ports, self._gpus = ports, gpus
         self._backends: dict[object, Backend] = {}
 
     def add_all(self, allocation: Allocation) -> Allocation:
@@ -100,7 +127,11 @@ class Allocator:
         wants = [
             _want(each, spec, spec.gpu_ids if spec.pinned else None) for each, spec in everyone
         ]
-        placements = host.place(topology, wants, host.supply.allowed(topology), ())
+        allowed = host.supply.allowed(topology)
+        try:
+            placements = host.place(topology, wants, allowed - host.reserved, ())
+        except NoRoomError:  # whether that is for others' cards, the caller will see
+            placements = host.place(topology, wants, allowed, ())
         load = Counter(card for placement in placements.values() for card in placement.gpu_ids)
         setting = replace(host.setting, sharers=max(load.values(), default=1))
         allocation = replace(allocation, host=replace(host, setting=setting))
@@ -125,6 +156,9 @@ class Allocator:
         held = [_want(w.launch.model, w.spec, w.spec.gpu_ids) for w in allocation.workers.values()]
         wants = [_want(each, spec, wanted.gpu_ids)]
         placement = allocation.host.place(allocation.topology, wants, cards, held)[spec.worker_id]
+        theirs = self._gpus.hold(placement.gpu_ids) - allocation.used_gpus
+        if theirs and "gpu-busy" not in allocation.topology.waive:
+            raise GpusTakenError(self.reserved_gpus(allocation) | theirs)
         return allocation.with_worker(
             self._worker(allocation, each, spec, placement)
         ), spec.worker_id
@@ -152,16 +186,34 @@ class Allocator:
 
     def renew(self, allocation: Allocation, id_: str) -> Allocation:
         """Before a process starts on ports that another has used."""
-        if id_ == GATEWAY:
+        if id_ in FRONTS:
             return allocation
-        if id_ == ROUTER:
-            port = self._ports.renew_metrics(allocation.router.metrics_port)
-            return replace(allocation, router=replace(allocation.router, metrics_port=port))
         worker = allocation.workers[id_]
         self._ports.release(worker.relay_port)
         launch = replace(worker.launch, ports=self._ports.renew_bootstrap(worker.launch.ports))
         renewed = replace(worker, launch=launch, was_prefill=False, relay_port=None)
         return allocation.with_worker(renewed)
+
+    def avoid_strangers(self, allocation: Allocation, id_: str) -> Allocation:
+        """Before any start. A router that is still finishing its requests is a stranger too."""
+        if id_ == GATEWAY:
+            return allocation
+        if id_ == ROUTER:
+            old, free = allocation.router, self._ports.free
+            port = free(old.host, old.port) if allocation.gateway else old.port
+            router = replace(old, port=port, metrics_port=free(LOOPBACK, old.metrics_port))
+            return replace(allocation, router=router)
+        worker = allocation.workers[id_]
+        ports = self._ports.avoid_strangers(worker.spec, worker.launch.ports)
+        return allocation.with_worker(replace(worker, launch=replace(worker.launch, ports=ports)))
+
+    def reserved_gpus(self, allocation: Allocation) -> frozenset[int]:
+        """By other deployments. One that we run on and could not take again stays ours."""
+        return self._gpus.taken() - allocation.used_gpus
+
+    def keep_gpus(self, ids: Collection[int]) -> None:
+        self._gpus.keep_only(ids)
+        self._gpus.hold(ids)
 
     def _worker(
         self,

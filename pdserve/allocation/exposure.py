@@ -25,10 +25,11 @@ def _is_open(topology: Topology, bound: str) -> bool:
 
 def refusal(topology: Topology, bound: str, key: str | None) -> str | None:
     if topology.api_key_variable and not (key and fits_a_header(key)):
+        # The name is not quoted, since a key in capitals would pass for one.
         what = "has a character that cannot be sent in a header" if key else "is not set"
         return (
-            f"router.api_key: the variable {topology.api_key_variable} {what}\n"
-            "  Export the key in it before `pdserve up`."
+            f"router.api_key: the variable that it names {what}\n"
+            "  Write its name there, never the key, and export the key in it before `pdserve up`."
         )
     if _is_open(topology, bound) and not topology.allow_unauthenticated:
         return (

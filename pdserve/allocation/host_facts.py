@@ -25,6 +25,7 @@ class HostFacts:
     setting: Setting
     file: Path | None  # an inventory that stands in for this machine
     has_cards: bool  # otherwise a GPU id is a slot, which has nothing to do with this host's cards
+    reserved: frozenset[int] = frozenset()  # by other deployments
 
     @property
     def is_local(self) -> bool:
@@ -38,7 +39,14 @@ class HostFacts:
     def supply(self) -> GpuSupply:
         busy, setting = frozenset(gpu.id for gpu in self.cards if gpu.busy), self.setting
         count = len(setting.gpus) if self.has_cards else None
-        return GpuSupply(count, busy, setting.lost, setting.sharers)
+        return GpuSupply(count, busy, setting.lost, setting.sharers, self.reserved)
+
+    @property
+    def card_names(self) -> list[str]:
+        """As every deployment on the host knows them. A host file is a host of its own."""
+        host = self.file.resolve() if self.file else ""
+        own = [gpu.uuid or gpu.cuda_name or str(gpu.id) for gpu in self.cards]
+        return [f"{host}:{name}" for name in own or self.setting.gpus * self.has_cards]
 
     def place(
         self,

@@ -94,12 +94,25 @@ class PortAllocator:
         self._book.release(old.bootstrap)
         return new
 
-    def renew_metrics(self, old: int) -> int:
-        """A router that is still finishing its requests keeps its own."""
-        if ports.is_free(LOOPBACK, old):
+    def avoid_strangers(self, worker: WorkerSpec, old: WorkerPorts) -> WorkerPorts:
+        """A port that we chose is chosen again if it has been taken. The user's own is kept."""
+        moved = {key for key, base in self._bases.items() if base != DEFAULT_PORT_BASES[key]}
+        return WorkerPorts(
+            http=old.http if worker.role in moved else self.free(worker.host, old.http),
+            nccl=self.free("0.0.0.0", old.nccl),
+            bootstrap=old.bootstrap
+            and (old.bootstrap if "bootstrap" in moved else self.free(worker.host, old.bootstrap)),
+            dp_attention=old.dp_attention
+            and self.free(worker.host, old.dp_attention, DP_ATTENTION_PORTS),
+        )
+
+    def free(self, host: str, old: int, length: int = 1) -> int:
+        """`old`, unless it or one of those that go with it is in use."""
+        block = range(old, old + length)
+        if all(ports.is_free(host, port) for port in block):
             return old
-        new = self._book.pick()
-        self._book.release(old)
+        new = self._book.pick(length=length)
+        self.release(*block)
         return new
 
     def release(self, *numbers: int | None) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pdserve.batch import codec, job
-from pdserve.batch.chunk_store import ChunkStore
+from pdserve.batch.chunk_store import ChunkStore, MixedWeightsError
 from pdserve.batch.feed import Feed
 from pdserve.batch.locations import Location
 from pdserve.batch.reading import Source
@@ -113,6 +113,13 @@ class _Task:
             if (stop := brief["stop"]) and not self._stopped:
                 self._stopped = stop
                 sender.give_up(f"batch_{stop}", f"The batch was {stop} before this row ended.")
+            mine = [model for model in used if model in checked.models or len(served) == 1]
+            try:
+                if not self._stopped:
+                    self._chunk_store.insist_on({model: brief["weights"][model] for model in mine})
+            except MixedWeightsError as error:
+                self._stopped = "model_changed"
+                sender.give_up(self._stopped, f"This row was not run: {error.cause}.")
 
         # An outage, however long, ends a job only by its completion window.
         async with sending(server, Policy(patience=math.inf), sharing) as sender:

@@ -16,13 +16,24 @@ import msgspec
 
 from pdserve.batch import codec
 from pdserve.batch.locations import Location, StoreError
-from pdserve.batch.rows import RowResult, describe_first_error
+from pdserve.batch.rows import RowResult, Weights, describe_first_error
 from pdserve.errors import PdserveError, UsageError
 
 _MANIFEST = "job.json"
 _COMBINED = "combined.part"
 _CHUNK = re.compile(r"rows-(\d+)-(\d+)\.failed-(\d+)\.jsonl")
 _AGAIN = "begin again with --restart, which discards them"
+
+
+class MixedWeightsError(UsageError):
+    """Going on would put the rows of two revisions of a model in one output."""
+
+    def __init__(self, model: str, first: str, now: str, folder: str) -> None:
+        self.cause = f"the batch began on {first} of {model}, which is now served from {now}"
+        super().__init__(
+            f"{self.cause}\n  Finished chunks are in {folder}. Go back to {first} "
+            f"(`pdserve rollback`, or `revision`) and the same command resumes, or {_AGAIN}."
+        )
 
 
 class Span(NamedTuple):
@@ -125,6 +136,17 @@ class ChunkStore:
             with self.folder.trying("create"):
                 self.folder.fs.makedirs(self.folder.path, exist_ok=True)
         self._save()
+
+    def insist_on(self, weights: Weights) -> None:
+        """Raises unless each model is served from the weights that it had when first seen."""
+        known = self._manifest.get("weights", {})
+        first = {name: min(each) for name, each in weights.items() if each} | known
+        for name, each in weights.items():
+            if others := set(each) - {first.get(name)}:
+                raise MixedWeightsError(name, first[name], min(others), self.folder.name)
+        if first != known:
+            self._manifest["weights"] = first
+            self._save()
 
     def _save(self) -> None:
         (self.folder / _MANIFEST).write(msgspec.json.format(codec.encode(self._manifest)))

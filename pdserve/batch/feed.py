@@ -3,11 +3,11 @@
 import asyncio
 import collections
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from typing import Protocol, TypeVar
 
 from pdserve.batch.chunk_store import ChunkStore
-from pdserve.batch.rows import Chunk, RowRequest, RowResult
+from pdserve.batch.rows import Chunk, RowRequest, RowResult, Weights
 from pdserve.batch.validation import ValidatedInput
 from pdserve.errors import PdserveError
 
@@ -26,6 +26,9 @@ class Lane(Protocol):
 
     async def tally(self) -> tuple[int, int]:
         """How many rows it has ended, and how many of those failed."""
+
+    async def weights(self, models: Collection[str | None]) -> Weights:
+        """Of the models that rows with these names go to, as far as it knows."""
 
 
 def default_chunk_rows(rows: int) -> int:
@@ -67,7 +70,8 @@ class Feed:
                 self.stored += span.end - span.first
                 self.failed += span.failed
         self.resumed = self.stored
-        self._chunk_store = chunk_store
+        self._chunk_store, self._models = chunk_store, validated.models
+        self._comparing = asyncio.Lock()
         self._fresh = cut(validated.requests(), done, chunk_rows or default_chunk_rows(self.rows))
         self._reading = threading.Lock()
         self._returned: collections.deque[Chunk] = collections.deque()
@@ -108,6 +112,7 @@ class Feed:
     async def through(self, lane: Lane) -> None:
         """Returns once the whole job is stored. If the lane fails, others get its chunks."""
         held: dict[int, Chunk] = {}
+        await self._refuse_other_weights(lane)
         self._lanes[lane] = [0, 0]
         try:
             async with asyncio.TaskGroup() as group:
@@ -121,6 +126,11 @@ class Feed:
             del self._lanes[lane]
             self._returned.extend(held.values())
             self._changed.set()
+
+    async def _refuse_other_weights(self, lane: Lane) -> None:
+        if weights := await lane.weights(self._models):
+            async with self._comparing:
+                await self._in_thread(lambda: self._chunk_store.insist_on(weights))
 
     async def _next(self) -> Chunk | None:
         while not self.complete:
@@ -146,6 +156,7 @@ class Feed:
 
     async def _collect(self, lane: Lane, first: int, held: dict[int, Chunk]) -> None:
         results = await lane.finish(first)
+        await self._refuse_other_weights(lane)  # after its last row, so no change can slip between
         storing = asyncio.create_task(
             self._in_thread(lambda: self._chunk_store.store(first, results))
         )

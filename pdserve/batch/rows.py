@@ -1,7 +1,7 @@
 """A row of a batch on its way in, and on its way out."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,9 @@ _SAMPLING = (
     *("seed", "stop", "n", "logprobs", "top_logprobs", "presence_penalty", "frequency_penalty"),
     *("response_format", "tools", "tool_choice", "ignore_eos"),
 )
+
+# By served model, what its running workers have loaded: a revision, or else a source.
+Weights = Mapping[str, Collection[str]]
 
 
 class RowError(ValueError):

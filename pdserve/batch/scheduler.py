@@ -7,12 +7,12 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
 from pdserve.batch.record_store import Record, RecordStore
-from pdserve.process.spec import python_module
+from pdserve.process.spec import inheritable, python_module
 
 FINAL = ("completed", "failed", "expired", "cancelled")
 
@@ -43,6 +43,13 @@ class BatchTarget(Protocol):
 
     def worker_urls(self, model: str) -> list[str]:
         """The workers that take its traffic."""
+
+    def weights(self, model: str) -> list[str]:
+        """What its running workers have loaded, or are loading."""
+
+    @property
+    def withheld(self) -> Collection[str]:
+        """Variables that children do not inherit."""
 
 
 @dataclass
@@ -127,6 +134,7 @@ class JobScheduler:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
+                env=inheritable(self._target.withheld),
                 start_new_session=True,  # Ctrl-C is for the supervisor, which then ends this
             )
             assert process.stdin
@@ -167,6 +175,7 @@ class JobScheduler:
                 "metrics_url": target.metrics_url,
                 "probe_interval": target.probe_interval,
                 "workers": {model: list(target.worker_urls(model)) for model in target.models()},
+                "weights": {model: target.weights(model) for model in target.models()},
                 "stop": job.stop,
             }
             if brief != last:

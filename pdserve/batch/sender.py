@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from pdserve.batch import codec, rows
 from pdserve.batch.endpoints import CANARIES
 from pdserve.batch.outages import OutageDetector
 from pdserve.batch.replies import RowReply
-from pdserve.batch.rows import Chunk, RowRequest, RowResult
+from pdserve.batch.rows import Chunk, RowRequest, RowResult, Weights
 from pdserve.batch.server import BatchServer
 from pdserve.batch.throttle import Sharing, Throttle
 from pdserve.errors import PdserveError
@@ -89,6 +89,12 @@ class Sender:
 
     async def tally(self) -> tuple[int, int]:
         return self._ended, self._failed
+
+    async def weights(self, models: Collection[str | None]) -> Weights:
+        served = await asyncio.to_thread(ask) if (ask := self._server.weights) else {}
+        named = {model or self._server.model for model in models}
+        # A lone model answers to any name.
+        return {k: v for k, v in served.items() if k in named or len(self._server.models) == 1}
 
     def give_up(self, code: str, message: str) -> None:
         """Every row that has no answer yet gets this error."""

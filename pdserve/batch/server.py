@@ -3,13 +3,14 @@
 import contextlib
 import urllib.parse
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import aiohttp
 
 from pdserve import urls
 from pdserve.batch.locations import printable
+from pdserve.batch.rows import Weights
 from pdserve.engine import loads
 from pdserve.errors import PdserveError, UsageError
 from pdserve.host import http
@@ -27,6 +28,7 @@ class BatchServer:
     restarts: int = 0  # of those workers
     models: Collection[str] = ()  # that it is meant to serve, even while their workers are away
     own: bool = False  # a deployment on this host, whose certificate is for another name
+    weights: Callable[[], Weights] | None = None  # it blocks
 
     def __str__(self) -> str:
         return printable(self.url)

@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 LOG_BYTES = 32 << 20
 OLD_LOGS = 2
 TAIL_BYTES = 64 << 10
+_LINE_BYTES = 48 << 10  # journald's own limit for a service's output
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,10 +38,31 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 Launch = dict[str, Any]
 
 
+class _Journal:
+    """Sends each line to systemd's journal, in its native protocol, but never waits for it."""
+
+    def __init__(self, address: str, log: str) -> None:
+        self._address, self._partial = address, b""
+        id_ = os.path.basename(log).removesuffix(".log").replace("%2F", "/").replace("%25", "%")
+        self._fields = b"SYSLOG_IDENTIFIER=%s\nMESSAGE=" % os.fsencode(id_).replace(b"\n", b" ")
+
+    def write(self, data: bytes) -> None:
+        *lines, self._partial = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
+        self._partial = self._partial[:_LINE_BYTES]
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, kind) as journal:
+            journal.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 << 20)
+            for line in filter(None, lines):
+                journal.sendto(self._fields + line[:_LINE_BYTES] + b"\n", self._address)
+
+
 class Log:
     """A rotating file that drops what it cannot write, so that the child never waits for it."""
 
-    def __init__(self, path: str, secrets: list[str], limit: int = LOG_BYTES) -> None:
+    def __init__(
+        self, path: str, secrets: list[str], limit: int = LOG_BYTES, journal: str = ""
+    ) -> None:
+        self._journal = _Journal(journal, path) if journal else None
         self.tail = b""
         self._path = path
         self._secrets = [os.fsencode(secret) for secret in secrets]
@@ -57,6 +79,8 @@ class Log:
         self.tail = (self.tail + data)[-TAIL_BYTES:]
         with contextlib.suppress(OSError):
             self._append(data)
+        if self._journal:
+            self._journal.write(data)
 
     def _append(self, data: bytes) -> None:
         if os.path.exists(self._path) and os.path.getsize(self._path) >= self._limit:
@@ -87,7 +111,8 @@ class _Keeper:
                 return
         line, _, self._unread = self._unread.partition(b"\n")
         launch = json.loads(line)
-        self._log = Log(launch["log"], launch["secrets"])
+        self._journal = launch["env"].get("PDSERVE_JOURNAL", "")
+        self._log = Log(launch["log"], launch["secrets"], journal=self._journal)
         if launch["reap"]:
             become_subreaper()
         self._output, child_output = os.pipe()
@@ -147,7 +172,7 @@ class _Keeper:
         *lines, self._unread = self._unread.split(b"\n")
         for order in map(json.loads, lines):
             if "log" in order:
-                self._log = Log(order["log"], order["secrets"])
+                self._log = Log(order["log"], order["secrets"], journal=self._journal)
             elif "signal" in order:
                 os.kill(self._pid, order["signal"])
             elif "beside" in order:

@@ -16,10 +16,12 @@ from pdserve.cli import (
     doctor,
     down,
     events,
+    history,
     logs,
     plan,
     requests,
     restart,
+    rollback,
     scale,
     schema,
     selftest,
@@ -40,7 +42,7 @@ app = typer.Typer(
 )
 for _verb in (
     *(up, plan, doctor, validate, schema, status, ui, logs, events, requests),
-    *(apply, scale, assign, restart, token, down, selftest),
+    *(apply, scale, assign, history, rollback, restart, token, down, selftest),
 ):
     app.command(_verb.__name__.rpartition(".")[2])(_verb.run)
 app.add_typer(bench.app)

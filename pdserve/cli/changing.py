@@ -18,7 +18,7 @@ class Ask(Protocol):
 
 
 def carry_out(admin: AdminClient, ask: Ask, *, dry_run: bool, wait: bool, as_json: bool) -> None:
-    change = ask(wait=False, dry_run=True)
+    change = foreseen = ask(wait=False, dry_run=True)
     print(render.change(change), file=sys.stderr if as_json else sys.stdout, flush=True)
     if not dry_run:
         if wait:
@@ -27,6 +27,9 @@ def carry_out(admin: AdminClient, ask: Ask, *, dry_run: bool, wait: bool, as_jso
             change = ask(wait=wait, dry_run=False)
         except KeyboardInterrupt:
             raise PdserveError("\nthe change goes on\n  `pdserve status` shows it.") from None
+        for warning in (each for each in change.warnings if each not in foreseen.warnings):
+            print(f"warning: {warning}", file=sys.stderr)
+        render.warn_of(change.harm)
     if as_json:
         print_json(change.model_dump(mode="json"))
     elif not dry_run and change.differences + change.steps:

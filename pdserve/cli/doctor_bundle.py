@@ -91,7 +91,8 @@ def _secrets(inquiry: work.DoctorOptions, store: Store | None) -> set[str]:
     if inquiry.file:
         with contextlib.suppress(PdserveError):
             topology = work.load(inquiry)
-            keys.append(os.environ.get(topology.api_key_variable or "", ""))
+            variable = topology.api_key_variable or ""
+            keys.append(os.environ.get(variable, variable))  # if it is not set, it may be the key
             for model in topology.models:
                 for role in {worker.role for worker in model.workers}:
                     args = model.args_for(role) + model.router_args

@@ -1,5 +1,6 @@
 """What `doctor` does with a host, a topology or logs."""
 
+import asyncio
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from pdserve.host.inventory import Inventory
 from pdserve.preflight import Subject, summary
 from pdserve.store import Store
 from pdserve.topology.model import Topology
+from pdserve.topology.rules import some
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def load(inquiry: DoctorOptions) -> Topology:
 def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str], list[Finding]]:
     """With the allocation's own warnings and findings."""
     from pdserve.allocation import allocator, ports
+    from pdserve.router import trial
     from pdserve.supervisor.preparation import preflight
 
     made = allocator.dry_run(topology, host)
@@ -93,6 +96,12 @@ def _subject(topology: Topology, host: Path | None) -> tuple[Subject, list[str],
     own = [catalogue.finding("router-key", made.refusal.split("\n")[0])] if made.refusal else []
     if not host and (problem := certificate.problem(topology)):
         own.append(catalogue.finding("bad-certificate", problem))
+    if theirs := sorted(made.host.reserved & made.used_gpus):
+        evidence = f"GPU {some(theirs)} is reserved by another pdserve deployment"
+        own += [] if "gpu-busy" in topology.waive else [catalogue.finding("gpu-busy", evidence)]
+    if not host and topology.router_args and (why := asyncio.run(trial.refusal(topology))):
+        code = "unknown-flag" if "has no flag" in why else "flag-value"
+        own.append(catalogue.finding(code, f"the router refuses router.args: {why}"))
     # Preflight has findings of its own for a placement's other faults.
     placing = made.placement_warnings
     own += [catalogue.finding("poor-placement", w) for w in placing if " is given " in w]

@@ -1,3 +1,4 @@
+import contextlib
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Finish the requests in flight, then stop a deployment."""
+    from pdserve.cli import render
     from pdserve.service import remote
     from pdserve.store import Store
 
@@ -20,6 +22,9 @@ def run(
         name, was_running = store.name, remote.stop(store, force=force)
     except NotRunningError:
         was_running = False
+    if was_running:
+        with contextlib.suppress(NotRunningError):
+            render.warn_of(remote.status(store).harm)
     if as_json:
         print_json({"name": name, "state": "stopped", "was_running": was_running})
     else:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from pdserve.status.schema import (
     Change,
     Download,
     Event,
+    Harm,
+    HistoryEntry,
     PairStatus,
     ProcessStatus,
     RouterStatus,
@@ -49,6 +52,8 @@ def status(status: Status) -> str:
         for p in status.processes
     ]
     lines += _table(rows)
+    if revisions := [f"{m.name}: {m.source} at {m.revision}" for m in status.models if m.revision]:
+        lines += ["", *revisions]
     if status.pid and status.pairs:
         proved = sum(bool(pair.ok) for pair in status.pairs)
         few = len(status.pairs) <= _PAIRS_LISTED
@@ -92,6 +97,22 @@ def change(change: Change) -> str:
     steps = [f"  {number}. {step}" for number, step in enumerate(change.steps, 1)]
     warnings = [f"warning: {warning}" for warning in change.warnings]
     return "\n".join([*(change.differences or ["no difference"]), *steps, *warnings])
+
+
+def history(entries: Sequence[HistoryEntry]) -> str:
+    rows: list[Sequence[object]] = [("N", "PROVED", "COMMAND", "MODELS", "")]
+    for entry in entries:
+        when = entry.time.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        names = (f"{m.name}@{m.revision:.12}" if m.revision else m.name for m in entry.models)
+        first, *rest = entry.differences or ["no difference"]
+        rows.append((entry.number, when, entry.command, ", ".join(names) or "-", first))
+        rows += [("", "", "", "", line) for line in rest]
+    return "\n".join(_table(rows)) if entries else "nothing has been proved yet"
+
+
+def warn_of(harm: Harm | None) -> None:
+    if harm and harm.words:
+        print(f"warning: {harm.words}", file=sys.stderr)
 
 
 def download(progress: Download) -> str:

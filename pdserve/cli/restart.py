@@ -18,12 +18,14 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Drain and restart workers, and wait until they serve again."""
+    from pdserve.cli import render
     from pdserve.service import remote
     from pdserve.store import Store
 
     if bool(workers) == everyone:
         raise UsageError("either name a worker or give --all\n  `pdserve status` lists them.")
     status = remote.client(Store.find(name)).restart(*workers or [])
+    render.warn_of(status.harm)
     if as_json:
         print_json(status.model_dump(mode="json"))
     else:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import NoReturn
 
-from pdserve.batch.rows import Chunk, RowResult
+from pdserve.batch.rows import Chunk, RowResult, Weights
 from pdserve.batch.sender import Policy, Sender, sending
 from pdserve.cluster import documents, rank, serving
 from pdserve.cluster.documents import Document
@@ -44,6 +44,8 @@ class Replica:
             deployment = await self._stack.enter_async_context(serve(from_document(self._document)))
             server = serving.server_of(await asyncio.to_thread(deployment.status))
             self._watch = lambda: serving.follow(server, deployment.status)
+            # Its source is a folder, which each host may have elsewhere.
+            server.weights = lambda: serving.weights_of(deployment.status, sources=False)
         if not place or place.rank == 0:
             self._sender = await self._stack.enter_async_context(sending(server, self._policy))
 
@@ -63,6 +65,9 @@ class Replica:
 
     async def tally(self) -> tuple[int, int]:
         return await self._sender.tally()
+
+    async def weights(self, models: Collection[str | None]) -> Weights:
+        return await self._sender.weights(models)
 
     async def stop(self) -> None:
         """An engine that failed leaves its logs."""

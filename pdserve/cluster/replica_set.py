@@ -5,12 +5,12 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pdserve.batch.feed import Feed
-from pdserve.batch.rows import Chunk, RowResult
+from pdserve.batch.rows import Chunk, RowResult, Weights
 from pdserve.batch.sender import Policy
 from pdserve.cluster import documents, rank
 from pdserve.cluster.connection import require_ray
@@ -59,6 +59,9 @@ class _Lane:
     async def tally(self) -> tuple[int, int]:
         ended, failed = await _result(self.actor.tally.remote())
         return ended, failed
+
+    async def weights(self, models: Collection[str | None]) -> Weights:
+        return dict(await _result(self.actor.weights.remote(models)))
 
 
 def _plan_here(request: ModelRequest, nodes: int | None, most: int) -> tuple[Document, str]:

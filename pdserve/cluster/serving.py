@@ -1,10 +1,13 @@
 """A pdserve deployment as the server of a batch."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 from typing import NoReturn
 
+from pdserve.batch.locations import printable
+from pdserve.batch.rows import Weights
 from pdserve.batch.server import BatchServer
 from pdserve.errors import NotRunningError, PdserveError
 from pdserve.status.schema import Status
@@ -32,6 +35,16 @@ def server_of(status: Status, model: str | None = None) -> BatchServer:
         served,
         own=True,
     )
+
+
+def weights_of(status: Callable[[], Status], *, sources: bool) -> Weights:
+    """With `sources`, a model that has no revision is known by where it came from."""
+    found: dict[str, set[str]] = {}
+    with contextlib.suppress(PdserveError, OSError):  # without a supervisor, nothing changes
+        for worker in (worker for worker in status().workers if worker.pid):
+            if weights := worker.revision or (sources and worker.source):
+                found.setdefault(worker.model, set()).add(printable(weights))
+    return found
 
 
 async def follow(server: BatchServer, status: Callable[[], Status]) -> NoReturn:

@@ -78,6 +78,7 @@ class Running:
         if status.api_key_variable and not server.api_key:
             raise UsageError(f"the router wants a key\n  Export it in {status.api_key_variable}.")
         check_models(checked, serving.models_of(status), server.model, say)
+        server.weights = lambda: serving.weights_of(lambda: remote.status(store), sources=True)
 
         async def run(feed: Feed) -> None:
             async with sending(server, policy) as sender:

@@ -19,7 +19,8 @@ def check(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) -> Non
     for worker in (worker for worker in topology.workers if worker.pinned):
         if out := sorted(set(worker.gpu_ids) - capacity.cards - already):
             raise ConflictError(
-                f"GPU {some(out)} of {worker.worker_id} is absent, or in use by another program\n"
+                f"GPU {some(out)} of {worker.worker_id} is absent, or in use by another program "
+                "or deployment\n"
                 f"  Usable GPUs: {some(sorted(capacity.cards)) or 'none'}."
             )
     kinds = {
@@ -55,7 +56,7 @@ def _arithmetic(before: DeploymentSpec, after: DeploymentSpec, gpus: GpuSupply) 
     terms = " + ".join(f"{count} for {name}" for name, count in ranks.items() if count)
     there = f"the budget is {file.total_gpu_budget}"
     if out := sorted(set(range(file.total_gpu_budget)) - capacity.cards):
-        there += f", less GPU {some(out)} (absent, or in use by another program)"
+        there += f", less GPU {some(out)} (absent, or in use by another program or deployment)"
     if capacity.slots > 1:
         there += f", and each GPU's memory was divided among {capacity.slots} at the start"
     raise ConflictError(

@@ -14,8 +14,10 @@ from pdserve.control.requests import Edit, Rejection, Request
 from pdserve.control.state import ControlState, Observed, Unit
 from pdserve.errors import ChangeError, ConflictError, UsageError
 from pdserve.status.states import DeploymentState, State
+from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.ids import ROUTER
+from pdserve.topology.model import Topology
 from pdserve.topology.templates import DesiredWorker
 
 MAX_PENDING = 256
@@ -75,8 +77,8 @@ def advance(state: ControlState) -> list[m.Action]:
                 return actions
     if shortfall != desired.shortfall:
         return [m.FallShort(shortfall)]
-    templates = [each.template for each in (*moving, *surplus)] + [w.template for w in missing]
-    return _settle(state, {template.model for template in templates} if moving else ())
+    unsettled = [each.template for each in (*moving, *surplus)] + [w.template for w in missing]
+    return _settle(state, {template.model for template in unsettled} if moving else ())
 
 
 def members(observed: Observed) -> list[rollout.RolloutWorker]:
@@ -93,6 +95,21 @@ def members(observed: Observed) -> list[rollout.RolloutWorker]:
         )
         for unit in observed.workers
         if unit.template
+    ]
+
+
+def to_retry(state: ControlState, goal: Topology, models: Collection[str] | None) -> list[Unit]:
+    """The failed processes that a request for this goal has tried again at once."""
+    observed = state.observed
+    capacity = rollout.capacity_for(goal, observed.gpus)
+    _, surplus = rollout.match(templates.wanted(goal), members(observed), capacity)
+    unwanted = {member.id for member in surplus}
+    return [
+        unit
+        for unit in observed.units.values()
+        if unit.state is State.FAILED
+        and not (unit.trial or unit.leaving or unit.id in unwanted)
+        and (models is None or not unit.role or unit.model in models)
     ]
 
 

@@ -162,8 +162,24 @@ class PoisonFound:
     workers: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class NotAllocated:
+    """Another deployment was quicker to take the GPUs."""
+
+    gpus: GpuSupply
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """These milestones are on disk."""
+
+    ids: frozenset[str]
+
+
 GoalEvent = (
     PoisonFound
+    | NotAllocated
+    | Recorded
     | StopRequested
     | RestartRequested
     | ChangeRequested

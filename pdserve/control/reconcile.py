@@ -88,7 +88,7 @@ def _declare(desired: Desired, observed: Observed) -> list[Action]:
     elif desired.shortfall:
         state, cause = DeploymentState.DEGRADED, desired.shortfall
     elif down and observed.workers and all(map(observed.stranded, observed.workers)):
-        state, cause = DeploymentState.FAILED, "nothing can serve; `pdserve restart` tries again"
+        state, cause = DeploymentState.FAILED, "nothing can serve; `pdserve apply` tries again now"
     elif down:
         state, cause = DeploymentState.DEGRADED, f"not ready: {', '.join(down)}"
     else:

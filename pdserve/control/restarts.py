@@ -12,6 +12,7 @@ LONGEST_BACKOFF = 30.0
 SETTLE = 0.25
 
 _REQUESTED = "restart requested"
+_RETRY = "trying again"
 
 
 def backoff(failures: int, seed: str) -> float:
@@ -59,7 +60,16 @@ def advance(desired: Desired, observed: Observed, unit: Unit, now: float) -> Act
             return Start(unit.id, _REQUESTED, afresh=True)
         case State.BACKOFF if now >= (unit.until or 0):
             return Start(unit.id, f"restart {unit.failures} of {desired.health.max_restarts}")
+        case State.FAILED if _retry_is_due(desired, unit, now):
+            # Its failures still count, so one more leaves it failed again.
+            return Start(unit.id, _RETRY) if unit.fetched else Move(unit.id, State.PENDING, _RETRY)
     return None
+
+
+def _retry_is_due(desired: Desired, unit: Unit, now: float) -> bool:
+    """A worker on trial gets no second chance: its change is rolled back."""
+    retry = desired.health.retry
+    return not unit.trial and (unit.retry_now or (retry != "never" and now >= unit.since + retry))
 
 
 def _after_drain(desired: Desired, observed: Observed, unit: Unit, now: float) -> Action | None:
@@ -113,7 +123,9 @@ def _after_exit(desired: Desired, unit: Unit, replace: bool, now: float) -> Acti
     proved_itself = unit.longest_ready >= desired.health.stable
     failures = 1 if proved_itself else unit.failures + 1
     if failures > desired.health.max_restarts:
-        cause = f"{last_cause(unit)} (gave up after {failures - 1} restarts)"
+        retry = desired.health.retry
+        plan = "not tried again" if retry == "never" else f"tried again every {retry:g} s"
+        cause = f"{last_cause(unit)} (after {failures - 1} restarts; {plan})"
         return Move(unit.id, State.FAILED, cause, failures=failures)
     delay = backoff(failures, f"{unit.id} {now}")
     return Move(unit.id, State.BACKOFF, last_cause(unit), now + delay, failures)

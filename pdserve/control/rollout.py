@@ -37,8 +37,8 @@ class Capacity:
 
 
 def capacity_for(topology: Topology, gpus: GpuSupply) -> Capacity:
-    """A card that a stranger is using is not taken."""
-    busy = frozenset() if "gpu-busy" in topology.waive else gpus.busy
+    """A card that a stranger is using, or has reserved, is not taken."""
+    busy = frozenset() if "gpu-busy" in topology.waive else gpus.busy | gpus.reserved
     cards, slots = gpus.allowed(topology) - busy - gpus.lost, gpus.sharers
     if topology.share_gpus and gpus.count is None:  # there is no memory to divide
         slots = 2 * math.ceil(sum(w.tp_size for w in topology.workers) / max(1, len(cards))) + 2

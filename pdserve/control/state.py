@@ -15,6 +15,7 @@ from pdserve.status.states import DeploymentState, State
 from pdserve.topology import templates
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.ids import GATEWAY, ROUTER
+from pdserve.topology.keys import Keys
 from pdserve.topology.model import Health, Role, Timeouts, Topology
 from pdserve.topology.roles import SIDES
 from pdserve.topology.templates import DesiredWorker, Kind, Template
@@ -107,6 +108,7 @@ class Unit:
     kv_layout: dict[str, str] = field(default_factory=dict)
     fault: Fault | None = None
     last_words: Gone | None = None
+    retry_now: bool = False  # it has failed, and a command has asked for it since
 
     @property
     def role(self) -> Role | None:
@@ -160,6 +162,16 @@ class Transition:
     cause: str
 
 
+@dataclass(frozen=True)
+class Milestone:
+    """A spec that a command asked for has been proved."""
+
+    id: str
+    command: str
+    file: Keys
+    assigned: dict[str, Keys]
+
+
 @dataclass
 class Observed:
     units: dict[str, Unit] = field(default_factory=dict)
@@ -175,6 +187,9 @@ class Observed:
     finished: bool = False
     route: frozenset[str] = frozenset()  # the workers that are to take traffic
     starts: int = 0
+    overdue: int = 0  # kills at the drain deadline
+    start_noted: bool = False  # as a milestone
+    milestones: list[Milestone] = field(default_factory=list)  # until the history has stored them
     memory: GpuMemory = field(default_factory=GpuMemory)
     outbox: list[Transition] = field(default_factory=list)
 

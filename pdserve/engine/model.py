@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pdserve.engine.command import Launch
 from pdserve.errors import PdserveError, UsageError
-from pdserve.process.spec import ProcessSpec, python_module
+from pdserve.process.spec import ProcessSpec, holders_of, python_module
 from pdserve.topology import reserved
 from pdserve.topology.model import SingleNodeTopology
 
@@ -27,6 +27,14 @@ def local_folder(topology: SingleNodeTopology) -> str | None:
     except (OSError, RuntimeError):  # unreadable, or under an unknown user's home
         return topology.model_path
     return None
+
+
+def revision_in(topology: SingleNodeTopology, folder: str | None) -> str | None:
+    """The commit that a hub model's `revision` came to. The simulated engine takes its word."""
+    if topology.engine == "simulated":
+        return topology.revision
+    match = re.search(r"/snapshots/([0-9a-f]{40})/?$", folder or "")
+    return match[1] if match else None
 
 
 def require(topology: SingleNodeTopology, folder: str) -> None:
@@ -96,7 +104,8 @@ def fetch_process(topology: SingleNodeTopology) -> ProcessSpec:
     chosen = any(reserved.value_of(args, "--load-format") for args in _role_args(topology))
     options = ["--every-format"] if chosen else []
     argv = python_module("pdserve.child.fetch", topology.model_path, *revision, *options)
-    return ProcessSpec(f"{topology.workers[0].prefix}model", "fetch", argv, dict(topology.env))
+    id_, withheld = f"{topology.workers[0].prefix}model", holders_of(topology.api_key_variable)
+    return ProcessSpec(id_, "fetch", argv, dict(topology.env), withheld=withheld)
 
 
 def fetch_progress(line: str) -> tuple[int, int] | None:

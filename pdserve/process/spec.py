@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,19 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_FLAG = re.compile(r"--[\w-]*(key|secret|password)")
 _URL_PASSWORD = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
+# Only the service itself may speak to systemd, and a model's own code runs in its workers.
+_OUR_OWN = ("NOTIFY_SOCKET", "PDSERVE_ADMIN_TOKEN", "PDSERVE_API_KEY")
 _SHORTEST_SECRET = 8  # masking "1" wherever it occurs in a log would ruin the log
 
 
 def python_module(module: str, *args: str) -> tuple[str, ...]:
     """-P keeps a file in the working folder from shadowing a module."""
     return (sys.executable, "-P", "-m", module, *args)
+
+
+def inheritable(withheld: Collection[str] = ()) -> dict[str, str]:
+    """This process's environment, less what no child has any need of."""
+    return {k: v for k, v in os.environ.items() if k not in _OUR_OWN and k not in withheld}
 
 
 def search_path() -> str:
@@ -46,16 +53,18 @@ class ProcessSpec:
     ports: tuple[int, ...] = ()
     gpu_ids: tuple[int, ...] = ()
     unresolved: tuple[str, ...] = ()  # flags whose values wait for the model's files
+    withheld: tuple[str, ...] = ()  # not inherited, though `env` may set them
 
     def environment(self) -> dict[str, str]:
-        env = {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **self.env}
-        unset = (*self.unset, "NOTIFY_SOCKET")  # only the service itself may speak to systemd
-        return {name: value for name, value in env.items() if name not in unset}
+        given = inheritable(self.withheld)
+        env = {**given, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **self.env}
+        return {name: value for name, value in env.items() if name not in self.unset}
 
     def secrets(self) -> list[str]:
         """Values to keep out of this process's log, inherited ones included."""
         env = self.environment()
-        found = [value for name, value in env.items() if _SECRET_NAME.search(name)]
+        every = (*os.environ.items(), *env.items())
+        found = [v for name, v in every if _SECRET_NAME.search(name) or name in self.withheld]
         found += [self.argv[index].rpartition("=")[2] for index in self._secret_arguments()]
         found += _URL_PASSWORD.findall(" ".join([*env.values(), *self.argv]))
         kept = {value for value in found if len(value) >= _SHORTEST_SECRET and value[0] != "/"}
@@ -85,6 +94,13 @@ class ProcessSpec:
             i if equals else i + 1 for i, flag, equals, _ in flags if _SECRET_FLAG.fullmatch(flag)
         ]
         return [index for index in found if index < len(self.argv)]
+
+
+def holders_of(variable: str | None) -> tuple[str, ...]:
+    """The variable that holds a key, and those that hold a copy, as OPENAI_API_KEY often does."""
+    key = os.environ.get(variable or "", "")
+    copied = len(key) >= _SHORTEST_SECRET
+    return tuple(k for k, v in os.environ.items() if k == variable or (copied and v == key))
 
 
 def _mask_url(text: str) -> str:

@@ -11,6 +11,7 @@ class GpuSupply:
     busy: frozenset[int] = frozenset()  # in use by another program
     lost: frozenset[int] = frozenset()
     sharers: int = 1  # among how many each card's memory was divided at the start
+    reserved: frozenset[int] = frozenset()  # by another deployment, though it may look free
 
     def allowed(self, topology: Topology) -> frozenset[int]:
         budget = topology.total_gpu_budget

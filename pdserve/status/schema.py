@@ -36,6 +36,8 @@ class WorkerStatus(ProcessStatus):
     bootstrap_port: int | None
     in_router: bool = False  # as the router itself last listed it
     kv_tokens: int | None = None  # what its KV pool holds
+    source: str | None = None  # of its model: during a change, these two may be the old ones
+    revision: str | None = None
     warning: str | None = None
 
 
@@ -55,11 +57,27 @@ class ModelStatus(_Report):
     name: str
     source: str
     slo_ms: dict[str, float] = {}  # `ttft` and `tpot`, where they are set
+    revision: str | None = None  # the commit on the hub, once it is fetched
 
 
 class Download(_Report):
     done: int
     total: int
+
+
+class Harm(_Report):
+    """What clients lost while a command ran. None means that it cannot be known."""
+
+    cut: int | None = 0  # requests that had been accepted, and got no whole answer
+    refused: int | None = 0
+    notes: list[str] = []
+
+    @property
+    def words(self) -> str:
+        """Empty if there is nothing to tell."""
+        counts = (("cut", self.cut), ("refused", self.refused))
+        told = [f"{n} request{' was' if n == 1 else 's were'} {how}" for how, n in counts if n]
+        return "; ".join([*told, *self.notes])
 
 
 class Status(_Report):
@@ -86,6 +104,7 @@ class Status(_Report):
     findings: list[Finding] = []  # why the start failed, then what preflight found
     download: Download | None = None
     error: str | None = None
+    harm: Harm | None = None  # in the answer to a restart, and once it has stopped
 
     @property
     def processes(self) -> list[ProcessStatus]:
@@ -113,6 +132,21 @@ class Change(Assignments):
     differences: list[str]
     steps: list[str]
     warnings: list[str]
+    harm: Harm | None = None  # if it was waited for
+
+
+class HistoryEntry(_Report):
+    """A state that was proved. It quotes no value of `env` or `args`."""
+
+    number: int
+    time: datetime
+    command: str  # up, apply, scale, assign or rollback
+    differences: list[str]  # from the entry before
+    models: list[ModelStatus]
+
+
+class History(_Report):
+    entries: list[HistoryEntry]  # oldest first
 
 
 class Event(_Report):

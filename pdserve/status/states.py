@@ -34,7 +34,7 @@ TRANSITIONS = {
     State.DRAINING: {State.STOPPING},
     State.STOPPING: {State.STARTING, State.BACKOFF, State.FAILED, State.STOPPED},
     State.BACKOFF: {State.STARTING, State.STOPPED},
-    State.FAILED: {State.STARTING, State.STOPPED},
+    State.FAILED: {State.PENDING, State.STARTING, State.STOPPED},
     State.STOPPED: set(),
 }
 

@@ -1,44 +1,50 @@
 """What the admin API's commands do inside the supervisor. All run on the loop's own thread."""
 
 import asyncio
+import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 
 from pdserve.control import changes, rollout
 from pdserve.control.messages import RestartRequested
 from pdserve.control.requests import Edit, Rejection, Request
 from pdserve.diagnosis import catalogue
 from pdserve.errors import ChangeError, ConflictError, PdserveError, UsageError
-from pdserve.status.schema import Assignment, Assignments, Change
+from pdserve.router import trial
+from pdserve.status.schema import Assignment, Assignments, Change, Harm
 from pdserve.status.states import DeploymentState, State
 from pdserve.store import find_process
+from pdserve.supervisor.harm import Totals
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.waiters import Answer
-from pdserve.topology import templates
+from pdserve.topology import keys, templates
 from pdserve.topology.difference import differences
 from pdserve.topology.ids import ROUTER, SUPERVISOR
 from pdserve.topology.model import Role
 
 
-async def restart(loop: Loop, ids: Sequence[str]) -> None:
+async def restart(loop: Loop, ids: Sequence[str]) -> Harm:
     """One at a time, each serving again before the next goes. No ids means every worker."""
     observed = loop.observed
     if SUPERVISOR in ids:
         if len(ids) > 1:
             raise UsageError("the supervisor is restarted by itself\n  Name the rest afterwards.")
         loop.hand_over()
-        return
+        return Harm()
     ids = [find_process(id_, list(observed.units)) for id_ in ids]
     if not observed.served:
         raise PdserveError("the deployment is still starting\n  Wait until it is ready.")
     # Those that are down come first, so that their peers have someone to hand over to.
     everyone = sorted(observed.workers, key=lambda unit: unit.state is State.READY)
-    for id_ in ids or [unit.id for unit in everyone]:
-        if (unit := observed.units.get(id_)) and unit.life:
-            loop.post(RestartRequested(id_, unit.life))
-            while not _is_back(loop, id_, unit.life):
-                await asyncio.sleep(0.05)
+    totals = await loop.harm.read()
+    async with _owning_up(loop, totals):
+        for id_ in ids or [unit.id for unit in everyone]:
+            if (unit := observed.units.get(id_)) and unit.life:
+                loop.post(RestartRequested(id_, unit.life))
+                while not _is_back(loop, id_, unit.life):
+                    await asyncio.sleep(0.05)
+    return await loop.harm.since(totals)
 
 
 def _is_back(loop: Loop, id_: str, old_life: int) -> bool:
@@ -48,7 +54,8 @@ def _is_back(loop: Loop, id_: str, old_life: int) -> bool:
     unit = observed.units.get(id_)
     if unit is None or unit.leaving or unit.life < old_life:
         return True  # a change has retired it meanwhile
-    if unit.life == old_life:
+    # One that has no life yet may have failed again, to fetch its files.
+    if unit.life == old_life and (unit.life or unit.retry_now or unit.state is not State.FAILED):
         return False
     if unit.state in (State.BACKOFF, State.FAILED):
         raise PdserveError(f"{id_} did not come back: {unit.cause}\n  See `pdserve logs {id_}`.")
@@ -80,8 +87,11 @@ async def change(
 
     A request that is sent again with the same `key` is not carried out again.
     """
-    await loop.survey_gpus()
     id_ = f"request {key or secrets.token_hex(8)}"
+    if not loop.rejoin(id_):
+        await _try_router(loop, edit)
+    totals = await loop.harm.read() if wait and not dry_run else None
+    await loop.survey_gpus()
     if known := loop.rejoin(id_):
         await _conclude(loop, known, wait)
         return Change(
@@ -107,24 +117,62 @@ async def change(
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"
         for name in sorted(templates.repooled(before, goal) - down)
     ]
+    failed = {unit.id: unit.life for unit in changes.to_retry(state, goal, models)}
     if not dry_run:
         summary = "; ".join(line.removeprefix("~ ") for line in lines[:4]) + (
             "; ..." if len(lines) > 4 else ""
         )
         about = None if models is None else tuple(models)
         cause = f"{verb} ({summary or 'no difference'})"
-        await _conclude(loop, loop.submit(Request(id_, edit, cause, about)), wait)
+        async with _owning_up(loop, totals):
+            await _conclude(loop, loop.submit(Request(id_, edit, cause, about)), wait)
+            still_down = await _outcome_of_tries(loop, failed) if wait else []
+            if still_down and not lines:
+                raise PdserveError("\n".join(still_down))
+            warnings += still_down
     return Change(
         assignments=assignments(loop).assignments,
         differences=lines,
-        steps=_words(steps),
+        steps=[*(f"try {id_} again" for id_ in failed), *_words(steps)],
         warnings=warnings,
+        harm=await loop.harm.since(totals) if totals else None,
     )
+
+
+async def _try_router(loop: Loop, edit: Edit) -> None:
+    """So that a good router never stops for one that cannot start."""
+    before, goal = loop.state.desired.topology, changes.admit(loop.state, edit).topology
+    untried = goal.router_args and keys.router_settings(goal) != keys.router_settings(before)
+    if untried and (why := await trial.refusal(goal)):
+        raise UsageError(f"the router refuses router.args: {why}\n  Nothing was changed.")
+
+
+@contextlib.asynccontextmanager
+async def _owning_up(loop: Loop, before: Totals | None) -> AsyncIterator[None]:
+    """A command that fails may have cost requests too."""
+    try:
+        yield
+    except PdserveError as error:
+        if before and (words := (await loop.harm.since(before)).words):
+            raise type(error)(f"{error}\n  Meanwhile, {words}.") from None
+        raise
+
+
+async def _outcome_of_tries(loop: Loop, lives: Mapping[str, int]) -> list[str]:
+    """Of those that fail again, why."""
+    errors = []
+    for id_, life in lives.items():
+        try:
+            while not _is_back(loop, id_, life):
+                await asyncio.sleep(0.05)
+        except PdserveError as error:
+            errors.append(str(error))
+    return errors
 
 
 async def _conclude(loop: Loop, answer: asyncio.Future[Answer], wait: bool) -> None:
     failure = await asyncio.shield(answer) if wait or answer.done() else None
-    await loop.assignment_writer.flush()
+    await loop.recorder.flush()
     if failure:
         raise await _explained(loop, failure) if isinstance(failure, Rejection) else failure
 

@@ -18,6 +18,25 @@ class Diagnoser:
         self._store = store
         # What came before is another run's, or has been explained already.
         self._marks = {path: _size(path) for path in store.log_files().values()}
+        self._sampled: dict[Path, int] = {}
+
+    def pass_over(self, ids: Collection[str]) -> None:
+        """What these have written so far is no part of any fault to come."""
+        self._marks |= {path: _size(path) for path in map(self._store.log, ids)}
+
+    def note_sound(self, ids: Collection[str]) -> None:
+        """An error that a process has outlived from one call to the next was not its end."""
+        before, self._sampled = self._sampled, {p: _size(p) for p in map(self._store.log, ids)}
+        for path in before.keys() & self._sampled.keys():
+            if before[path] <= self._sampled[path]:  # else it has been rotated
+                self._marks[path] = max(before[path], self._marks.get(path, 0))
+
+    def recent(self, id_: str, output: str) -> str:
+        """The end of a process's output, without what belongs to earlier incidents."""
+        path = self._store.log(id_)
+        fresh = _size(path) - self._marks.get(path, 0)
+        data = output.encode()
+        return output if fresh < 0 else data[max(0, len(data) - fresh) :].decode(errors="ignore")
 
     async def failed_start(self, probe_errors: Collection[str]) -> list[Finding]:
         own = [path for id_, path in self._store.log_files().items() if id_ != "preflight"]

@@ -13,7 +13,7 @@ import aiohttp
 
 from pdserve.allocation import host_facts
 from pdserve.allocation.allocation import Allocation
-from pdserve.allocation.allocator import Allocator
+from pdserve.allocation.allocator import Allocator, GpusTakenError
 from pdserve.control import messages as m
 from pdserve.control.reconcile import reconcile
 from pdserve.control.reducer import reduce
@@ -28,12 +28,12 @@ from pdserve.status.schema import Listener, Status
 from pdserve.status.states import DeploymentState, State
 from pdserve.store import Store
 from pdserve.supervisor import report
-from pdserve.supervisor.assignment_writer import AssignmentWriter
 from pdserve.supervisor.checkpoint import Checkpoints
 from pdserve.supervisor.current import Current
 from pdserve.supervisor.diagnoser import Diagnoser
 from pdserve.supervisor.gateway.document import document
 from pdserve.supervisor.gateway.link import GatewayLink
+from pdserve.supervisor.harm import HarmMeter
 from pdserve.supervisor.health import gpu_reading
 from pdserve.supervisor.health.probe_scheduler import ProbeScheduler
 from pdserve.supervisor.health.probes import Prober
@@ -46,6 +46,7 @@ from pdserve.supervisor.processes.monitor import Services
 from pdserve.supervisor.processes.router_sync import RouterSync
 from pdserve.supervisor.processes.table import ProcessTable
 from pdserve.supervisor.publisher import Publisher
+from pdserve.supervisor.recorder import Recorder
 from pdserve.supervisor.waiters import Answer, Waiters
 from pdserve.topology.model import SingleNodeTopology
 
@@ -76,7 +77,7 @@ class Loop:
         self._tasks = Background(crashed=self._queue.put_nowait)
         self.publisher = Publisher(store, self.status, self._processes, listener)
         self.warn = self.publisher.warn
-        self.assignment_writer = AssignmentWriter(store, self.warn)
+        self.recorder = Recorder(store, self.publisher.record, post)
         self._waiters = Waiters()
         self._table = ProcessTable(self._tasks)
         self._newcomers: list[str] = []
@@ -90,6 +91,7 @@ class Loop:
         self.gateway = (
             GatewayLink(public, self.observed, self._tasks, post, self.warn) if public else None
         )
+        self.harm = HarmMeter(self.observed, current, self.gateway, session)
         self._services = Services(
             current,
             self._renew,
@@ -104,6 +106,7 @@ class Loop:
             self.publisher.changed,
             self._checkpoint,
             self._table.let_finish,
+            self._diagnoser.recent,
         )
         prober = Prober(current, session, self._services.liveness, self._transports, self.warn)
         self._probes = ProbeScheduler(self.observed, prober, self._tasks, post)
@@ -151,6 +154,7 @@ class Loop:
             diagnosis=self._findings,
             preflight=self._preparer.findings,
             verdict=self._transports.verdict,
+            harm=self.harm.of_stop(),
         )
         return report.status(self.observed, self.allocation, self.store, extras)
 
@@ -166,6 +170,7 @@ class Loop:
             sample_loads(self.state, self._current, self._session, self.gateway, self.post)
         )
         self._tasks.run(self._count_gpus())
+        self._tasks.run(self._age_logs())
         try:
             await self._begin()
             while True:
@@ -185,7 +190,7 @@ class Loop:
             self._waiters.abandon(self.state.changes)
             await self._tasks.close()
             await self._table.close()
-            await self.assignment_writer.flush()
+            await self.recorder.close()
             self.observed.finished = self._over = True
             self.publisher.changed()
             await publishing
@@ -234,6 +239,7 @@ class Loop:
     def _close_public(self, gateway: GatewayLink) -> None:
         """New clients would otherwise wait on it in vain."""
         gateway.public.close()
+        self._tasks.run(self.harm.watch_stop())
         if self._checkpoints:
             self._checkpoints.init.say(drop="public")
 
@@ -271,6 +277,8 @@ class Loop:
             self._newcomers = []
         if was_changing and not changes.active:
             self._launcher.preload(serving=True)
+        if not changes.active:  # until then, a card that was freed may be needed again
+            self._allocator.keep_gpus(self.allocation.used_gpus | observed.memory.uncleared)
         self._probes.cancel_outdated()
         while observed.outbox:
             self.publisher.record(observed.outbox.pop(0))
@@ -293,7 +301,13 @@ class Loop:
             case m.Move(id_, State.BACKOFF | State.FAILED, cause) if self.observed.served:
                 peers = [peer.id for peer, _ in self.observed.peers(self.observed.units[id_])]
                 self.diagnoses[id_] = self._tasks.run(self._diagnose(id_, peers, cause))
+            case m.Move(id_, State.PENDING):
+                self._newcomers.append(id_)
+            case m.Move(id_, State.READY):  # what its fault made others write is over too
+                peers = [p.id for p, _ in self.observed.peers(self.observed.units[id_]) if p.usable]
+                self._diagnoser.pass_over([id_, *peers] if self.observed.served else [])
             case m.Start(id_):
+                self._diagnoser.pass_over([id_])
                 self._table.start(self._services, id_, self.observed.units[id_].life)
             case m.Terminate(id_):
                 self._table.lives[id_].terminate(hand_over=action.hand_over)
@@ -312,7 +326,7 @@ class Loop:
             case m.Forget(id_):
                 self._forget(id_)
             case m.Save():
-                self.assignment_writer.save(action)
+                self.recorder.save(action, self.observed.milestones, self.allocation)
             case m.Settle(_, requests):
                 for request in requests:
                     self._waiters.answer(request, None)
@@ -323,7 +337,13 @@ class Loop:
         if of := action.successor_of:
             new, id_ = self._allocator.add_successor(self.allocation, action.wanted, of)
         else:
-            new, id_ = self._allocator.add(self.allocation, action.wanted, action.cards)
+            try:
+                new, id_ = self._allocator.add(self.allocation, action.wanted, action.cards)
+            except GpusTakenError as error:
+                host = replace(self.allocation.host, reserved=error.taken)
+                self._current.replace(replace(self.allocation, host=host))
+                reduce(self.state, m.NotAllocated(host.supply), time.monotonic())
+                return
         self._current.replace(new)
         self._announce(id_, action.trial, of)
 
@@ -333,14 +353,17 @@ class Loop:
             id_, worker.template, worker.spec.gpu_ids, switches, trial, successor_of
         )
         reduce(self.state, event, time.monotonic())
+        self._diagnoser.pass_over([id_])  # an earlier worker may have had this id
+        self.diagnoses.pop(id_, None)
         if successor_of:
             self._table.name_successor(id_, successor_of)
             self._launcher.preload(serving=False)
         else:
             self._newcomers.append(id_)
 
-    def _renew(self, id_: str) -> None:
-        self._current.replace(self._allocator.renew(self.allocation, id_))
+    def _renew(self, id_: str, used: bool) -> None:
+        allocation = self._allocator.renew(self.allocation, id_) if used else self.allocation
+        self._current.replace(self._allocator.avoid_strangers(allocation, id_))
 
     def _fetched(self, model: SingleNodeTopology, folder: str) -> None:
         self._current.replace(self.allocation.with_folder(model, folder))
@@ -359,6 +382,7 @@ class Loop:
         self._current.replace(self._allocator.remove(self.allocation, id_))
 
     def _take_host(self, host: host_facts.HostFacts) -> None:
+        host = replace(host, reserved=self._allocator.reserved_gpus(self.allocation))
         self._current.replace(replace(self.allocation, host=host))
         reduce(self.state, m.GpusSurveyed(host.supply), time.monotonic())
         self._queue.put_nowait(None)
@@ -369,3 +393,11 @@ class Loop:
             lost = await asyncio.to_thread(self.allocation.host.find_lost)
             if lost != self.allocation.host.setting.lost:
                 self._take_host(self.allocation.host.with_lost(lost))
+            elif self._allocator.reserved_gpus(self.allocation) != self.allocation.host.reserved:
+                self._take_host(self.allocation.host)
+
+    async def _age_logs(self) -> NoReturn:
+        while True:
+            await self._current.sleep(lambda topology: max(30, 2 * topology.health.hang))
+            sound = (unit for unit in self.observed.units.values() if unit.usable)
+            self._diagnoser.note_sound([unit.id for unit in sound])

@@ -16,6 +16,7 @@ from pdserve.findings import Finding
 from pdserve.process.handle import root_pid
 from pdserve.status.schema import (
     Download,
+    Harm,
     ModelStatus,
     PairStatus,
     ProcessStatus,
@@ -26,7 +27,7 @@ from pdserve.status.schema import (
 from pdserve.status.states import State
 from pdserve.store import Store
 from pdserve.topology.ids import ROUTER
-from pdserve.topology.model import Role
+from pdserve.topology.model import Role, Topology
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Extras:
     preflight: list[Finding]
     diagnosis: list[Finding]  # of a failed start
     verdict: Callable[[Path], Verdict | None]
+    harm: Harm | None = None  # of the stop
 
 
 def status(observed: Observed, allocation: Allocation, store: Store, extras: Extras) -> Status:
@@ -89,10 +91,7 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         admin_token_file=None if extras.over else str(store.token_file),
         api_key_variable=topology.api_key_variable,
         model=topology.models[0].model_name if topology.models else "",
-        models=[
-            ModelStatus(name=m.model_name, source=m.model_path, slo_ms=m.slo_ms)
-            for m in topology.models
-        ],
+        models=models(topology, allocation),
         engine=topology.engine,
         device=topology.device,
         gpu_budget=topology.total_gpu_budget,
@@ -109,6 +108,8 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
                 gpu_ids=list(allocation.workers[unit.id].spec.gpu_ids),
                 bootstrap_port=allocation.workers[unit.id].bootstrap_port,
                 in_router=unit.routed,
+                source=allocation.workers[unit.id].launch.model.model_path,
+                revision=allocation.revision(allocation.workers[unit.id].launch.model),
                 kv_tokens=unit.kv_tokens or None,
                 warning=reclaim.small_pool(observed, unit),
             )
@@ -119,7 +120,17 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         download=extras.download,
         findings=[*extras.diagnosis, *extras.preflight],
         error=start_error(observed, store, extras.diagnosis),
+        harm=extras.harm,
     )
+
+
+def models(topology: Topology, allocation: Allocation) -> list[ModelStatus]:
+    return [
+        ModelStatus(
+            name=m.model_name, source=m.model_path, revision=allocation.revision(m), slo_ms=m.slo_ms
+        )
+        for m in topology.models
+    ]
 
 
 def start_error(observed: Observed, store: Store, diagnosis: list[Finding]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 # `schema` has the parser of each. Two numbers are the bounds of a number.
 Kind = (
     Literal["bool", "choice", "name", "seconds", "arguments", "variables", "variable"]
-    | Literal["host", "codes", "gpu ids", "ep", "ib device", "models"]
+    | Literal["host", "codes", "gpu ids", "ep", "ib device", "models", "seconds or never"]
     | tuple[int, int]
 )
 

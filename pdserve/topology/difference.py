@@ -10,7 +10,7 @@ from pdserve.topology.keys import Keys, Tree
 from pdserve.topology.model import Role, SingleNodeTopology, Topology
 
 
-def _layout(model: SingleNodeTopology) -> str:
+def layout(model: SingleNodeTopology) -> str:
     sides = ((role, model.workers_of(role)) for role in Role)
     return ", ".join(
         f"{len(workers)} {role}" + (f" x tp {tp}" if (tp := workers[0].tp_size) > 1 else "")
@@ -21,13 +21,13 @@ def _layout(model: SingleNodeTopology) -> str:
 
 def differences(old: Topology, new: Topology) -> list[str]:
     was, now = ({model.model_name: model for model in each.models} for each in (old, new))
-    lines = [f"- {name}: {_layout(model)}" for name, model in was.items() if name not in now]
+    lines = [f"- {name}: {layout(model)}" for name, model in was.items() if name not in now]
     for name, model in now.items():
         if name in was:
             changed = _changed(model_keys(was[name]), model_keys(model))
             lines += [f"~ {name}: {line}" for line in changed]
         else:
-            lines.append(f"+ {name}: {_layout(model)}")
+            lines.append(f"+ {name}: {layout(model)}")
     return lines + [f"~ {line}" for line in _changed(host_keys(old), host_keys(new))]
 
 

@@ -20,6 +20,7 @@ Environment = tuple[tuple[str, str], ...]
 
 LOOPBACK = "127.0.0.1"
 AUTO = "auto"
+NEVER = "never"
 DEFAULT_GPU_BUDGET = 8
 DEFAULT_PORT_BASES = {str(role): ROLES[role].port_base for role in Role} | {"bootstrap": 8998}
 MAX_WORKERS_PER_ROLE = 256
@@ -190,8 +191,17 @@ class Health:
         ),
     ] = 1.0
     max_restarts: Annotated[
-        int, Key((0, 1_000_000), LIVE, "Restarts in a row before a worker is left failed.")
+        int, Key((0, 1_000_000), LIVE, "Restarts in a row before a process counts as failed.")
     ] = 5
+    retry: Annotated[
+        float | Literal["never"],
+        Key(
+            "seconds or never",
+            LIVE,
+            "Between tries of a failed process, or never.",
+            "See [crash loops](healing.md#crash-loops).",
+        ),
+    ] = 60
     stable: Annotated[float, Key("seconds", LIVE, "Being ready this long resets that count.")] = 120
     reconcile: Annotated[
         float,
@@ -477,7 +487,7 @@ class HostSettings(SharedSettings):
             "Such as `$PDSERVE_API_KEY`, never [the key](admin.md#access) itself.",
             name="router.api_key",
         ),
-    ] = None
+    ] = field(default=None, repr=False)  # a key that was typed here can pass for a name
     allow_unauthenticated: Annotated[
         bool,
         Key(

@@ -34,7 +34,7 @@ def _default(node: Node) -> str:
         return node.shown_default
     if node.default in (..., None, ()):
         return "required" if node.default is ... else "none"
-    return f"`{str(node.default).lower()}{'s' * (node.kind == 'seconds')}`"
+    return f"`{str(node.default).lower()}{'s' * str(node.kind).startswith('seconds')}`"
 
 
 def _meaning(node: Node) -> str:

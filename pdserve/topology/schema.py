@@ -1,12 +1,22 @@
 """The parser and the JSON Schema of a topology file, both made from the declared keys."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+    WrapValidator,
+    create_model,
+)
 
 from pdserve.topology import keys, spellings
 from pdserve.topology.declaration import Key, Node
-from pdserve.topology.model import MAX_GPUS, MAX_MODELS
+from pdserve.topology.model import MAX_GPUS, MAX_MODELS, NEVER
 from pdserve.topology.roles import Role
 
 
@@ -18,14 +28,22 @@ _number = BeforeValidator(spellings.number)
 
 Name = Annotated[str, BeforeValidator(spellings.name)]
 
+_Seconds = Annotated[float, Field(gt=0, le=7 * 86400), BeforeValidator(spellings.seconds)]
+
+
+def _or_never(value: Any, otherwise: Callable[[Any], Any]) -> Any:
+    return NEVER if spellings.choice(value) == NEVER else otherwise(value)
+
+
 _KINDS: dict[str, Any] = {
     "bool": bool,
     "name": Name,
     "host": Annotated[str, BeforeValidator(spellings.host)],
-    "seconds": Annotated[
-        float,
-        Field(gt=0, le=7 * 86400),
-        BeforeValidator(spellings.seconds),
+    "seconds": Annotated[_Seconds, _written_as("number", "string")],
+    "seconds or never": Annotated[
+        _Seconds,
+        WrapValidator(_or_never),
+        PlainSerializer(lambda value: value),
         _written_as("number", "string"),
     ],
     "gpu ids": Annotated[

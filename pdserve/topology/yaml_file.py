@@ -123,7 +123,9 @@ class _Builder:
         before = self._size
         self._grow(event, 1)
         if event.tag is not None and not str(event.tag).endswith((":str", ":int", ":bool")):
-            self._refuse(event, f"the YAML tag {event.tag} is not supported", "Remove it.")
+            self._refuse(
+                event, f"the YAML tag {_shown(event.tag, path)} is not supported", "Remove it."
+            )
         value: Any
         if isinstance(event, events.MappingStartEvent):
             value = self._mapping(path)
@@ -138,7 +140,8 @@ class _Builder:
 
     def _alias(self, event: Any, path: KeyPath) -> Any:
         if event.anchor not in self._anchors:
-            self._refuse(event, f"the alias *{event.anchor} has no finished anchor before it")
+            alias = _shown(f"*{event.anchor}", path)
+            self._refuse(event, f"the alias {alias} has no finished anchor before it")
         value, size = self._anchors[event.anchor]
         self._grow(event, size)
         if len(path) + _depth(value) > MAX_DEPTH:
@@ -180,6 +183,11 @@ class _Builder:
             else:
                 own[key] = value
         return merged | own
+
+
+def _shown(written: object, path: KeyPath) -> object:
+    """A key that begins with `!` or `*` looks like a tag or an alias."""
+    return "here" if dotted(path).lower().endswith("key") else written
 
 
 def _scalar(event: Any) -> str | None:

@@ -182,7 +182,7 @@ def test_either_router_takes_the_key_and_it_shows_nowhere(
     ("router", "said"),
     [
         ({"host": "0.0.0.0"}, "allow_unauthenticated"),
-        ({"api_key": "UNSET_1"}, "UNSET_1 is not set"),
+        ({"api_key": "UNSET_1"}, "that it names is not set"),
     ],
 )
 def test_a_router_is_not_left_open_by_accident(tmp_path, router, said):

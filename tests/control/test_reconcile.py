@@ -55,7 +55,7 @@ def test_the_router_is_restarted_only_when_all_behind_it_pass():
 
 
 def test_a_worker_beyond_repair_costs_one_peer_one_restart_and_ends_failed():
-    world = serving(4, 2)
+    world = serving(4, 2, health={"retry": "never"})
     world.break_path("decode-0", cured_by=None)
     restarted = world.run(200).restarted
     assert restarted.count("decode-0") == 5

@@ -37,11 +37,11 @@ class Supervision(RuleBasedStateMachine):
         sharers=st.sampled_from([0, 1, 1, 2]),
         lag=st.sampled_from([0, 2]),
         gateway=st.booleans(),
+        retry=st.sampled_from([3, 30, "never"]),
     )
-    def start(self, shape, ready, max_restarts, sharers, lag, gateway):
-        self.world = World(
-            *shape, sharers=sharers, gateway=gateway, health={"max_restarts": max_restarts}
-        )
+    def start(self, shape, ready, max_restarts, sharers, lag, gateway, retry):
+        health = {"max_restarts": max_restarts, "retry": retry}
+        self.world = World(*shape, sharers=sharers, gateway=gateway, health=health)
         self.world.lag, self.sharers = lag, sharers
         self.world.run(2 if ready else 0)
 
@@ -144,7 +144,7 @@ class Supervision(RuleBasedStateMachine):
         world.run(150, step=1)
         if not observed.finished:
             assert all(u.state == "ready" or observed.stranded(u) for u in observed.workers)
-            assert observed.state == "ready" or world.desired.health.max_restarts == 1
+            assert observed.state == "ready" or world.desired.health.retry == "never"
         world.desired.stop = max(world.desired.stop, Stop.DRAIN)
         assert world.run(1).observed.finished
         assert not any(unit.alive for unit in observed.units.values())
@@ -162,11 +162,24 @@ class Changing(Supervision):
         budget=st.sampled_from([4, 6]),
         sharers=st.sampled_from([0, 1]),
         gateway=st.booleans(),
+        max_restarts=st.sampled_from([0, 100]),
     )
-    def start(self, shape, budget, sharers, gateway):
+    def start(self, shape, budget, sharers, gateway, max_restarts):
         self.sharers = sharers
         keys = {"gpu_budget": budget, "rebalance": {"window": 1, "cooldown": 1}, "sharers": sharers}
-        self.world = World(*shape, gateway=gateway, health={"max_restarts": 100}, **keys).run(2)
+        health = {"max_restarts": max_restarts, "retry": 20}
+        self.world = World(*shape, gateway=gateway, health=health, **keys).run(2)
+
+    @rule(gpu=st.integers(0, 5))
+    def another_deployment_takes_a_free_gpu(self, gpu):
+        """Ours are kept for as long as a change is under way."""
+        world = self.world
+        if not (world.state.changes.active or world.observed.gpus.lost):
+            world.reserved |= {gpu} - {g for unit in world.observed.workers for g in unit.gpu_ids}
+
+    @invariant()
+    def no_worker_is_on_another_deployments_gpu(self):
+        assert all(self.world.reserved.isdisjoint(u.gpu_ids) for u in self.world.observed.workers)
 
     @rule(prefill=st.integers(1, 3), decode=st.integers(1, 3))
     def an_operator_scales(self, prefill, decode):
@@ -207,11 +220,13 @@ class Changing(Supervision):
     def what_is_stored_was_proved(self):
         for model in self.world.saved.proved.topology.models:
             assert BROKEN not in model.args_for(Role.DECODE) + model.router_args
+        assert BROKEN not in repr(self.world.history)
 
     def teardown(self):
         """Every request is answered, and what runs is what was last agreed."""
         world, observed = self.world, self.world.observed
-        world.tell(m.GpusSurveyed(replace(observed.gpus, lost=frozenset())))
+        world.tell(m.GpusSurveyed(replace(observed.gpus, lost=frozenset(), reserved=frozenset())))
+        world.reserved.clear()
         world.pending += [m.Silent(u.id, u.life, False) for u in observed.workers if u.healthy]
         world.run(200, step=1)
         if not observed.finished:
@@ -220,6 +235,8 @@ class Changing(Supervision):
             wanted = Counter(each.template for each in world.desired.workers)
             assert Counter(unit.template for unit in observed.workers) == wanted
             assert world.saved == m.Save(world.desired.spec, None)
+            assert [each.command for each in world.history].count("up") == 1
+            assert not observed.milestones
         super().teardown()
 
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 
@@ -50,6 +51,9 @@ class World:
         # Who must be on a path for it to fail -> the worker whose restart cures that, if any.
         self.broken = {}
         self.crashing = set()
+        self.unfetchable = set()
+        self.reserved = set()  # by another deployment, as the supervisor has yet to learn
+        self.history = []
         self.undrainable = set()
         self.pids = itertools.count(1)
         self.running = {}  # id -> pid
@@ -90,7 +94,7 @@ class World:
         changes.admit(self.state, edit)
         id_ = str(len(self.answers))
         self.answers[id_] = None
-        self.tell(m.ChangeRequested(Request(id_, edit, f"change {id_}", models)))
+        self.tell(m.ChangeRequested(Request(id_, edit, f"apply {id_}", models)))
         self.decide()
         return id_
 
@@ -233,8 +237,11 @@ class World:
                 self.crashing.discard(id_)
                 self.broken = {ids: cure for ids, cure in self.broken.items() if id_ not in ids}
                 self.pending = [event for event in self.pending if not self._is_of(event, id_)]
+            case m.Move(id_, "pending"):
+                self._fetch(id_)
             case m.Save():
                 self.saved = action
+                self._record()
             case m.Settle(_, requests):
                 for request in requests:
                     self._answer(request, "done")
@@ -256,11 +263,26 @@ class World:
         names = (f"{template.role}-{n}" for n in itertools.count())
         id_ = next(name for name in names if name not in self.observed.units)
         gpus = self.unit(of).gpu_ids if of else tuple(sorted(action.cards)[: template.tp])
+        if not of and self.reserved.intersection(gpus):
+            self.tell(
+                m.NotAllocated(replace(self.observed.gpus, reserved=frozenset(self.reserved)))
+            )
+            return
         if BROKEN in self.desired.topology.models[0].args_for(template.role):
             self.crashing.add(id_)
         self.tell(m.Allocated(id_, template, gpus, True, action.trial, of))
         if not of:
-            self.pending.append(m.Fetched(*self._fetched(id_)))
+            self._fetch(id_)
+
+    def _fetch(self, id_):
+        failure = m.Fetched(frozenset([id_]), "the hub is away")
+        self.pending.append(failure if id_ in self.unfetchable else m.Fetched(*self._fetched(id_)))
+
+    def _record(self):
+        milestones = self.observed.milestones
+        self.history += [each for each in milestones if each not in self.history]
+        if milestones:
+            self.pending.append(m.Recorded(frozenset(each.id for each in milestones)))
 
     def run(self, seconds=120.0, step=0.25):
         """With the routine rounds of probes."""

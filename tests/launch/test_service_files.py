@@ -1,6 +1,5 @@
 """The files in launch/, and what systemd is told."""
 
-import configparser
 import contextlib
 import json
 import os
@@ -58,10 +57,9 @@ def tool(name, package):
 
 
 def from_unit(key, file):
-    """The unit's own arguments, for a file of ours."""
-    unit = configparser.ConfigParser()
-    unit.read_string(UNIT)
-    return shlex.split(unit["Service"][key].replace("/etc/pdserve/topology.yaml", str(file)))[1:]
+    """The arguments of each of the unit's own commands, for a file of ours."""
+    lines = UNIT.replace("/etc/pdserve/topology.yaml", str(file)).splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith(f"{key}=")]
 
 
 def status(state, detail=""):
@@ -91,7 +89,7 @@ def test_what_could_not_be_sent_is_sent_later(monkeypatch):
 @pytest.mark.slow
 def test_the_units_commands_start_reload_and_stop(cli, systemd):
     file = cli.topology()
-    process = cli.start(*from_unit("ExecStart", file))
+    process = cli.start(*from_unit("ExecStart", file)[0])
     systemd.wait_for("READY=1")
     ready = cli.status("pdserve")
     assert [pair.ok for pair in ready.pairs] == [True]
@@ -107,7 +105,12 @@ def test_the_units_commands_start_reload_and_stop(cli, systemd):
     assert all("NOTIFY_SOCKET" not in psutil.Process(w.pid).environ() for w in ready.workers)
 
     cli.topology(decode={"count": 2})
-    cli.run(*from_unit("ExecReload", file))
+    for command in from_unit("ExecReload", file):
+        cli.run(*command)
+    reloaded = cli.status("pdserve")
+    assert reloaded.supervisor_pid != ready.supervisor_pid
+    assert reloaded.gateway.pid != ready.gateway.pid
+    assert {w.pid for w in ready.workers} < {w.pid for w in reloaded.workers}
     systemd.wait_for("STATUS=ready: 3 of 3")
 
     everything = family(process.pid)
@@ -116,7 +119,7 @@ def test_the_units_commands_start_reload_and_stop(cli, systemd):
     systemd.wait_for("STOPPING=1")
     assert process.wait() == 0
     assert not survivors(everything)
-    assert systemd.heard().count("READY=1") == 1
+    assert systemd.heard().count("READY=1") == 2  # once by each supervisor
 
 
 @pytest.mark.slow

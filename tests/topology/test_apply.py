@@ -35,7 +35,7 @@ CASES = {
     "waive": "driver",
     **{f"timeouts.{name}": 1000 for name in ("stall", "cpu_only", "proof", "drain")},
     **{f"health.{name}": 50 for name in ("interval", "hang", "tolerance", "max_restarts")},
-    **{f"health.{name}": 50 for name in ("stable", "reconcile")},
+    **{f"health.{name}": 50 for name in ("stable", "reconcile", "retry")},
     "model": "org/other",
     "revision": "v2",
     "name": "other",
@@ -182,6 +182,14 @@ def test_how_faults_are_judged():
         said(deployment, "decode-0", "restart 1 of 7")
         inject_fault(deployment, "decode-0", "crash")
         said(deployment, "decode-0", "restart 1 of 7", times=2)
+
+
+@sees("health.retry")
+def test_how_soon_a_failed_worker_is_tried_again():
+    with serving(health={"max_restarts": 0, "retry": "never"}) as (deployment, apply):
+        apply({"health.retry": 0.2})
+        inject_fault(deployment, "decode-0", "crash")
+        said(deployment, "decode-0", "trying again")
 
 
 @sees("health.interval")

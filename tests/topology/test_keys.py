@@ -22,6 +22,7 @@ from pdserve.topology.schema import choices
 SPLIT = {"model": "org/m", "prefill": {}, "decode": {}}
 
 _KINDS = {
+    "seconds or never": st.sampled_from(["never", 5, "2m"]),
     "bool": st.booleans(),
     "name": st.sampled_from(["a", "b/c"]),
     "seconds": st.sampled_from([0.5, 30, "2m"]),

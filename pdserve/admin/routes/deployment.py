@@ -10,8 +10,10 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from pdserve import history
 from pdserve.admin import gateway, requests
 from pdserve.admin.guard import by_socket
+from pdserve.control.history import pinned
 from pdserve.control.messages import Stop, StopRequested
 from pdserve.engine.logs import plain
 from pdserve.errors import UsageError
@@ -20,7 +22,7 @@ from pdserve.host.files import last_lines
 from pdserve.process.handle import root_pid
 from pdserve.status import gateway as wire
 from pdserve.status.requests import RequestRecord
-from pdserve.status.schema import Assignments, Change, Event, Status
+from pdserve.status.schema import Assignments, Change, Event, History, Status
 from pdserve.store import find_process
 from pdserve.supervisor import commands
 from pdserve.supervisor.loop import Loop
@@ -122,15 +124,39 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
             key=key,
         )
 
+    @api.get("/history")
+    async def proved_states() -> History:
+        """Each state that a command asked for and that was proved, oldest first."""
+        return History(entries=[entry.shown() for entry in loop.recorder.entries])
+
+    @api.post("/rollback")
+    async def rollback(
+        body: requests.Rollback,
+        request: Request,
+        wait: Wait = False,
+        dry_run: DryRun = False,
+        key: Repeat = None,
+    ) -> Change:
+        """Become what an entry of the history was, down to each model's commit."""
+        entry = history.choose(loop.recorder.entries, body.number)
+        spec = pinned(entry.spec, entry.revisions, loop.allocation.revision)
+        if not by_socket(request.scope):
+            _refuse_new_trust(loop.state.desired.spec.file, spec.file)
+        verb = f"rollback to {entry.number}"
+        return await commands.change(
+            loop, lambda _: spec, verb, None, wait=wait, dry_run=dry_run, key=key
+        )
+
     @api.post("/restart")
     async def restart(body: requests.Restart) -> Status:
         """Drain and restart workers in turn. It answers once they serve again."""
-        await commands.restart(loop, body.workers)
-        return loop.status()
+        harm = await commands.restart(loop, body.workers)
+        return loop.status().model_copy(update={"harm": harm})
 
     @api.post("/stop")
     async def stop(body: requests.StopRequest) -> Stopping:
         """Begin to stop the deployment."""
+        await loop.harm.note_stop()
         loop.post(StopRequested(Stop.NOW if body.force else Stop.DRAIN))
         return Stopping(exits=[root_pid()] if own_process else [])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pdserve.control import balance, changes, rebalancing
+from pdserve.control import balance, changes, history, rebalancing
 from pdserve.control import messages as m
 from pdserve.control.requests import Request
 from pdserve.control.state import ControlState, LoadHistory, Transition, Unit
@@ -21,13 +21,18 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             desired.replace[id_] = max(life, desired.replace.get(id_, -1))
         case m.ChangeRequested(request):
             _submit(state, request)
+            for unit in changes.to_retry(state, desired.topology, request.models):
+                unit.retry_now = True
         case m.PoisonFound():
             _pardon(state, message)
         case m.GpusSurveyed(gpus):
             for gpu in sorted(gpus.lost ^ observed.gpus.lost):
                 _say(state, "warning", f"GPU {gpu} {'has gone' if gpu in gpus.lost else 'is back'}")
                 log.active = True
+            log.active |= bool(desired.shortfall and observed.gpus.reserved - gpus.reserved)
             observed.gpus = gpus
+        case m.NotAllocated(gpus):
+            log.allocating, observed.gpus = False, gpus
         case m.LoadSampled():
             _sampled(state, message)
         case m.Allocate():
@@ -54,6 +59,11 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
                 _submit(state, Request("resume", lambda _: unfinished, cause, None))
         case m.Save():
             log.saved = True
+            if not observed.start_noted:
+                observed.start_noted = True
+                history.note(observed, "up", log.settled, now)
+        case m.Recorded(ids):
+            observed.milestones = [each for each in observed.milestones if each.id not in ids]
         case m.RollBack(spec, rejected, failure):
             for each in rejected:
                 log.pending.remove(each.request)
@@ -66,6 +76,8 @@ def reduce(state: ControlState, message: m.GoalEvent | m.GoalAction, now: float)
             log.rejected.remove(rejection)
             _answered(state, [rejection.request], rejection.error, now)
         case m.Settle(spec, requests, final):
+            if (command := history.command(requests)) and history.differs(spec, log.settled):
+                history.note(observed, command, spec, now)
             log.settled, log.saved = spec, log.saved and not requests
             log.pending = [each for each in log.pending if each not in requests]
             if final:
@@ -123,19 +135,19 @@ def _choose_router(state: ControlState, choice: m.RouterChoice) -> None:
 
 
 def _sampled(state: ControlState, event: m.LoadSampled) -> None:
-    history = state.loads.setdefault(event.model, LoadHistory())
-    if event.lives != history.lives:
-        history.lives, history.samples = event.lives, []
+    load = state.loads.setdefault(event.model, LoadHistory())
+    if event.lives != load.lives:
+        load.lives, load.samples = event.lives, []
     if event.sample:
-        history.samples = balance.last_window([*history.samples, event.sample], event.window)
+        load.samples = balance.last_window([*load.samples, event.sample], event.window)
 
 
 def _answered(state: ControlState, requests: Collection[Request], error: str, now: float) -> None:
     outcomes = state.changes.outcomes | {request.id: error for request in requests}
     state.changes.outcomes = dict(list(outcomes.items())[-changes.MAX_PENDING :])
-    for model, history in state.loads.items():
+    for model, load in state.loads.items():
         if any(request.id == rebalancing.request_id(model) for request in requests):
-            history.moved_at = now
+            load.moved_at = now
 
 
 def _say(state: ControlState, kind: str, text: str) -> None:

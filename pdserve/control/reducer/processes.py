@@ -112,6 +112,7 @@ def record(observed: Observed, action: m.ProcessAction, now: float) -> None:
             if unit.state is not State.STOPPING:
                 _move(observed, unit, State.STOPPING, cause, now)
             elif cause:
+                observed.overdue += 1
                 observed.outbox.append(Transition(id_, State.STOPPING, cause))
             unit.killed = True
         case m.Blame(id_, cause, drain, on_behalf_of):
@@ -175,6 +176,8 @@ def _move(observed: Observed, unit: Unit, state: State, cause: str, now: float) 
     if state is State.READY:
         unit.blamed, unit.peer_restarted = False, None
         unit.served, unit.trial = True, False
+    if state is State.PENDING:
+        unit.fault, unit.retry_now = None, False
     if state in (State.DRAINING, State.STOPPING):
         _forget_proofs(observed, unit)
     unit.state, unit.cause, unit.since = state, cause, now

@@ -53,9 +53,10 @@ def subject(allocation: Allocation, ids: Collection[str]) -> Subject:
     )
 
 
-async def run(what: Subject, store: Store) -> list[Finding] | None:
+async def run(what: Subject, store: Store, withheld: tuple[str, ...]) -> list[Finding] | None:
     """None if preflight itself failed."""
-    spec = ProcessSpec("preflight", "preflight", python_module("pdserve.preflight"))
+    argv = python_module("pdserve.preflight")
+    spec = ProcessSpec("preflight", "preflight", argv, withheld=withheld)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         child = await Child.spawn(spec, store.log(spec.id), stdin=theirs)

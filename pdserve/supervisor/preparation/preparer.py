@@ -76,7 +76,7 @@ class Preparer:
             return None
         subject = preflight.subject(self._current.allocation, ids)
         subject = replace(subject, own_gpus={*subject.own_gpus, *uncleared})
-        found = await preflight.run(subject, self._store)
+        found = await preflight.run(subject, self._store, self._current.allocation.withheld)
         if found is None:
             self._publisher.warn("preflight itself failed: see `pdserve logs preflight`")
             return None

@@ -45,7 +45,7 @@ class Services:
     """What every life shares."""
 
     current: Current
-    renew: Callable[[str], None]  # gives a process fresh ports
+    renew: Callable[[str, bool], None]  # settles a process's ports, which may have been used
     store: Store
     launcher: Launcher
     router_sync: RouterSync
@@ -57,6 +57,7 @@ class Services:
     changed: Callable[[], None]
     checkpoint: Callable[[], None]
     let_finish: Callable[[Child, float], None]
+    recent: Callable[[str, str], str]  # of a process's output, what bears on its end
     liveness: dict[str, Liveness] = field(default_factory=dict)
 
 
@@ -122,7 +123,8 @@ class ProcessMonitor:
                 await self._clear_away(self.child)
                 end = await self.child.exited()
                 output, crashed = end.tail, crashed or (end.code or 0) > 0
-            error_line = scan.root_error(output, marked_only=not crashed)
+            said = output if crashed or not self._up else services.recent(self._id, output)
+            error_line = scan.root_error(said, marked_only=not crashed)
             services.post(m.Gone(*self._of, error_line, tuple(logs.excerpt(output))))
 
     async def _clear_away(self, child: Child) -> None:
@@ -168,10 +170,8 @@ class ProcessMonitor:
 
     async def _spawn(self) -> Child:
         services = self._services
-        if self._of[1] > 1 or (
-            self._id not in FRONTS and self._allocation.workers[self._id].is_successor
-        ):
-            services.renew(self._id)
+        succeeds = self._id not in FRONTS and self._allocation.workers[self._id].is_successor
+        services.renew(self._id, self._of[1] > 1 or succeeds)
         self.facts = ProcessFacts()
         services.transports.begin(self._id, self.facts.clues)
         public = None
