@@ -41,7 +41,7 @@ def rates(name, scenario, label, seed):
     """A stock policy is searched only if it sustains more than the best before it."""
     long = scenario.ttft > 10
     search = functools.partial(
-        virtual.sustainable, scenario, LAYOUTS[label], seed=seed, seconds=600 if long else 60
+        virtual.sustainable, scenario, LAYOUTS[label], seed=seed, seconds=300 if long else 60
     )
     ours, best, winner = search(1 if long else 12), 0, None
     for policy in virtual.STOCK:

@@ -40,7 +40,12 @@ def arrivals(rng, rate, seconds, shape_at):
 
 async def meets_objectives(session, url, due, words, tokens):
     await asyncio.sleep(due - time.monotonic())
-    body = {"model": "m", "prompt": "a " * words, "max_tokens": tokens, "stream": True}
+    body = {
+        "model": "m",
+        "prompt": f"{random.random()} " + "a " * (words - 1),
+        "max_tokens": tokens,
+        "stream": True,
+    }
     stamps = []
     with contextlib.suppress(TimeoutError, aiohttp.ClientError):
         async with (

@@ -11,9 +11,9 @@ from pdserve.gateway.flow.ticket import Path, Ticket
 from pdserve.gateway.workers import WorkerLife
 
 _MISS = 3.0  # a token that is computed again also delays every prompt that comes after it
-_RECENT = 0.05  # so a prefix that is much in demand spreads to other workers
-_STREAM = 200  # for each request that it would share its decode steps with
-_STALL = 0.2  # on a direct worker, each token of the prompt holds up each of those
+_RECENT = 0.2  # so a prefix that is much in demand spreads to other workers
+_STREAM = 300  # for each request that it would share its decode steps with
+_STALL = 0.5  # on a direct worker, each token of the prompt holds up each of those
 _TRANSFER = 0.05
 _HANDSHAKE = 100
 _CROWD, _FEW = 1.5, 3  # no cached prefix is worth this many times the mean load, and a few more
