@@ -88,10 +88,10 @@ async def change(
     A request that is sent again with the same `key` is not carried out again.
     """
     id_ = f"request {key or secrets.token_hex(8)}"
+    await loop.survey_gpus()
     if not loop.rejoin(id_):
         await _try_router(loop, edit)
     totals = await loop.harm.read() if wait and not dry_run else None
-    await loop.survey_gpus()
     if known := loop.rejoin(id_):
         await _conclude(loop, known, wait)
         return Change(
