@@ -15,7 +15,7 @@ from pdserve.router import trial
 from pdserve.status.schema import Assignment, Assignments, Change, Harm
 from pdserve.status.states import DeploymentState, State
 from pdserve.store import find_process
-from pdserve.supervisor.harm import Totals
+from pdserve.supervisor.harm import HarmTotals
 from pdserve.supervisor.loop import Loop
 from pdserve.supervisor.waiters import Answer
 from pdserve.topology import keys, templates
@@ -148,7 +148,7 @@ async def _try_router(loop: Loop, edit: Edit) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _owning_up(loop: Loop, before: Totals | None) -> AsyncIterator[None]:
+async def _owning_up(loop: Loop, before: HarmTotals | None) -> AsyncIterator[None]:
     """A command that fails may have cost requests too."""
     try:
         yield

@@ -20,7 +20,7 @@ _UNCOUNTED = "only the gateway could count them"
 
 
 @dataclass(frozen=True)
-class Totals:
+class HarmTotals:
     """Since the process that clients connect to began."""
 
     serial: int  # of that process
@@ -41,12 +41,12 @@ class HarmMeter:
     ) -> None:
         self._observed, self._current = observed, current
         self._gateway, self._session = gateway, session
-        self._first: Totals | None = None  # these two are of the stop
-        self._last: Totals | None = None
+        self._first: HarmTotals | None = None  # these two are of the stop
+        self._last: HarmTotals | None = None
 
-    async def read(self) -> Totals:
+    async def read(self) -> HarmTotals:
         front = self._observed.front
-        totals = Totals(front.serial, self._observed.overdue)
+        totals = HarmTotals(front.serial, self._observed.overdue)
         with contextlib.suppress(ConnectionError, *http.FAILURES):
             async with asyncio.timeout(_PATIENCE):
                 if self._gateway:
@@ -56,7 +56,7 @@ class HarmMeter:
                     return _of_router(totals, await reply.text())
         return totals
 
-    async def since(self, before: Totals) -> Harm:
+    async def since(self, before: HarmTotals) -> Harm:
         return between(before, await self.read(), gateway=bool(self._gateway))
 
     async def note_stop(self) -> None:
@@ -80,7 +80,7 @@ class HarmMeter:
         return Harm(cut=cut, refused=self._last.refused - self._first.refused)
 
 
-def between(before: Totals, after: Totals, *, gateway: bool) -> Harm:
+def between(before: HarmTotals, after: HarmTotals, *, gateway: bool) -> Harm:
     if exchanged := after.serial != before.serial:
         before = replace(before, known=True, cut=0, refused=0)
     known = before.known and after.known
@@ -98,19 +98,19 @@ def between(before: Totals, after: Totals, *, gateway: bool) -> Harm:
     return Harm(cut=None if late else cut, refused=None if exchanged else refused, notes=notes)
 
 
-def _of_gateway(totals: Totals, metrics: str) -> Totals:
+def _of_gateway(totals: HarmTotals, metrics: str) -> HarmTotals:
     found = _samples(metrics, "pdserve_gateway_requests_total")
     return _with(totals, [(of["status"], n) for of, n in found if of["outcome"] == "failed"])
 
 
-def _of_router(totals: Totals, metrics: str) -> Totals:
+def _of_router(totals: HarmTotals, metrics: str) -> HarmTotals:
     found = (
         (of.get("status_code", ""), n) for of, n in _samples(metrics, "smg_http_responses_total")
     )
     return _with(totals, [(status, n) for status, n in found if status.startswith("5")])
 
 
-def _with(totals: Totals, failures: list[tuple[str, int]]) -> Totals:
+def _with(totals: HarmTotals, failures: list[tuple[str, int]]) -> HarmTotals:
     refused = sum(count for status, count in failures if status == "503")
     cut = sum(count for _, count in failures) - refused
     return replace(totals, known=True, cut=cut, refused=refused)

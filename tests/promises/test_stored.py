@@ -94,7 +94,8 @@ def test_the_status_after_a_stop_and_after_a_kill():
 
     killed = ask("status", "--name", "served")
     assert (killed["state"], killed["pid"]) == ("failed", None)
-    assert killed["models"] == stored("home/served/status.json")["models"]
+    models = stored("home/served/status.json")["models"]
+    assert [like(*pair) for pair in zip(models, killed["models"], strict=True)] == models
     assert [(w["id"], w["gpu_ids"], w["state"]) for w in killed["workers"]] == [
         ("tiny/prefill-0", [0], "stopped"),
         ("tiny/decode-0", [1], "stopped"),
