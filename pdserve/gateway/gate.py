@@ -8,7 +8,7 @@ from pdserve.gateway.dialects import Refusal
 from pdserve.gateway.flow.admission import TICK, ModelAdmission, Overload
 from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.workers import Directory
-from pdserve.status.gateway import UnmetDemand
+from pdserve.status.gateway import Model, UnmetDemand
 
 _LONGEST_RETRY_AFTER = 60
 
@@ -24,7 +24,7 @@ class Gate:
         """After a new document. What was learnt of a model lasts as long as the model."""
         document, before = self._directory.document, self._admissions
         self.release()  # those of a model that is gone
-        self._admissions = {}
+        self._admissions = {name: each for name, each in before.items() if each.busy}
         for model in document.models:
             admission = before.get(model.name) or ModelAdmission(model, document.limits.queue)
             admission.model, admission.queue_limit = model, document.limits.queue
@@ -37,6 +37,8 @@ class Gate:
         """For a ticket that is about to be added. The model has usable workers."""
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        if model not in self._admissions:  # it has been removed, and its workers not yet
+            self._admissions[model] = ModelAdmission(Model(name=model, state="down"), 0)
         return self._admissions[model]
 
     async def enter(self, admission: ModelAdmission, ticket: Ticket) -> None:
