@@ -1,7 +1,8 @@
 """The workloads, workers and SLOs of the goodput benchmark.
 
 The gateway's constants were chosen on seeds below 100 and on the traces marked `tuned`. Figures
-are reported on the other seeds, and on the other traces too.
+are reported on the other seeds, and on the other traces too. The overload of seed 100 was used to
+find a fault, so overload is reported on 101.
 """
 
 import dataclasses

@@ -26,7 +26,7 @@ _MEASURABLE = 256  # with fewer tokens, a step's time says nothing about theirs
 _PACE_OF_TPOT = {"decode": 0.93, "direct": 0.8}  # prefills make a direct worker's pace uneven
 _PACE_OF_PATIENCE = 0.65  # the share of it that a reply of the mean length may take
 _OVERFLOW = 1.25
-_SAMPLED = 64  # streams, at each tick
+_SAMPLED = 64  # requests, at each tick
 _STUCK = 3.0  # seconds without output: a slow reader, a fault, or a tool call that is held back
 _RECENT_SECONDS = 10.0
 _CACHE_TOKENS = 1_000_000  # for a worker that has not said
@@ -139,9 +139,9 @@ class ModelAdmission:
         if ticket.streamed and (events := ticket.progress()):
             self._tokens_per_event.add(made, events)
         elif not ticket.streamed:
-            began = ticket.prefilled or min(ticket.sent + (self.model.ttft or 0), now)
-            seconds = max(now - began, (now - ticket.sent) / 2)
-            self._paces[last.worker.role].saw(seconds, made, last.load.running + 1)
+            seconds = now - (ticket.prefilled or ticket.sent)
+            running = (ticket.beside + last.load.running) / 2 + 1
+            self._paces[last.worker.role].saw(seconds, made, running, lag=seconds)
 
     def abandoned(self, ticket: Ticket, now: float) -> None:
         """Its client left. If it was being served well, that says nothing about patience."""
@@ -160,9 +160,11 @@ class ModelAdmission:
         # One that waits for a frozen decode must not keep its prefill from all the others.
         for ticket in [each for each in self._prefilling if now > each.overdue]:
             self._unload_prefill(ticket, now)
-        streams = (each for each in self._sent if each.streamed and each.prefilled is not None)
-        for ticket in itertools.islice(streams, _SAMPLED):
-            self._sample(ticket, now)
+        for ticket in itertools.islice(self._sent, _SAMPLED):
+            if not ticket.streamed:
+                self._sample_if_late(ticket, now, min(elapsed, 1))
+            elif ticket.prefilled is not None:
+                self._sample(ticket, now)
         for role, pace in self._paces.items():
             pace.steer(min(elapsed, 1), self._target(role, now))
 
@@ -261,7 +263,7 @@ class ModelAdmission:
         path = picking.pick(lives, ticket, lambda life: self._seated(life, ticket), tolerated)
         assert path
         first, last = path[0].load, path[-1].load
-        ticket.path, ticket.sent = path, now
+        ticket.path, ticket.sent, ticket.beside = path, now, last.running
         ticket.uncached = picking.uncached(ticket, path[0])
         # A direct worker may hold a shared prefix once for many requests.
         ticket.kv = ticket.output + (ticket.tokens if len(path) == 2 else ticket.uncached)
@@ -293,6 +295,13 @@ class ModelAdmission:
         if life.load.backlog >= _MEASURABLE:
             self._speeds[life.worker.role].worked(min(now - life.load.counted_at, 600))
         life.load.counted_at = now
+
+    def _sample_if_late(self, ticket: Ticket, now: float, elapsed: float) -> None:
+        """A reply that is not streamed is at least as slow as its age over its `max_tokens`."""
+        last, age = ticket.path[-1], now - (ticket.prefilled or ticket.sent)
+        least = age / (ticket.prompt.wanted or math.inf)
+        if age > _STUCK and least > self._target(last.worker.role, now):
+            self._paces[last.worker.role].saw(elapsed, elapsed / least, last.load.running, age)
 
     def _sample(self, ticket: Ticket, now: float) -> None:
         progress, last = ticket.progress(), ticket.path[-1]

@@ -59,7 +59,7 @@ class DecodePace:
         self.limit = math.inf
         self.best = math.inf  # about the least `tpot` of late
         self._seen_unloaded = False
-        self._seconds = self._tokens = self._running = 0.0
+        self._seconds = self._tokens = self._running = self._lag = 0.0
 
     @property
     def tpot(self) -> float | None:
@@ -71,7 +71,9 @@ class DecodePace:
         """The best pace, if it is known to be a worker's own and not that of a crowd. Or 0."""
         return self.best if self._seen_unloaded else 0
 
-    def saw(self, seconds: float, tokens: float, running: float) -> None:
+    def saw(self, seconds: float, tokens: float, running: float, lag: float = 0) -> None:
+        """`lag` is how old the news is: a reply that is not streamed tells only as it ends."""
+        self._lag += lag * seconds
         self._seconds += seconds
         self._tokens += tokens
         self._running += running * seconds
@@ -81,15 +83,16 @@ class DecodePace:
             running = self._running / self._seconds
             few = running < _FEW and self._tokens >= _EVIDENCE
             self.best = min(self.best * math.exp(few * elapsed / 600), tpot)
-            self._seen_unloaded |= few
+            self._seen_unloaded |= few and self.limit < _FEW  # and not as a flood begins
             # To run fewer cannot help where a request would miss the target by itself.
             slack = (target if target > self.unloaded else SLOW * self.unloaded) / tpot
-            self.limit *= max(0.5, min(slack, 4)) ** (_PACE_GAIN * elapsed)
+            gain = _PACE_GAIN / (1 + self._lag / self._seconds)
+            self.limit *= max(0.5, min(slack, 4)) ** (gain * elapsed)
             if slack < 1:
                 self.limit = max(1, min(self.limit, max(slack, 0.5) * running))
             keep = math.exp(-elapsed / _PACE_MEMORY)
             self._seconds, self._tokens = self._seconds * keep, self._tokens * keep
-            self._running *= keep
+            self._running, self._lag = self._running * keep, self._lag * keep
         if math.isinf(target) or self.limit > 1e5:
             self.limit = math.inf
 

@@ -42,6 +42,7 @@ class Ticket:
     path: Path = ()
     queued: bool = False  # it had to wait, or still does
     sent: float = 0
+    beside: int = 0  # requests on its last worker then
     overdue: float = 0
     watched: bool = False  # the end of its prefill can be seen
     measured: bool = False  # its prefill counts towards the workers' speed
