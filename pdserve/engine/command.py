@@ -80,6 +80,13 @@ class Launch:
     # must share are taken from it, so that through a live change new workers pair with old ones.
     origin: SingleNodeTopology | None = None
 
+    @property
+    def caches_received_kv(self) -> bool:
+        """A decode that keeps prefixes is sent only the KV that it lacks."""
+        args = self.model.args_for(self.worker.role)
+        asked = reserved.value_of(args, "--disaggregation-decode-enable-radix-cache") is not None
+        return asked and self.worker.role is Role.DECODE
+
 
 def worker_process(launch: Launch, setting: Setting) -> ProcessSpec:
     topology, worker, ports = launch.model, launch.worker, launch.ports

@@ -71,6 +71,7 @@ class Worker(_Value, frozen=True, kw_only=True):
     state: WorkerState
     bootstrap_port: int | None = None
     pool: str = ""  # any serving prefill and decode of one model and pool can be paired
+    caches: bool = False  # a decode that keeps prefixes, as the other roles always do
     until: float | None = None  # on `time.monotonic()`, which a host's processes share
     blameless: bool = False  # its fault is known to be no request's doing, as with SIGSTOP
 

@@ -240,6 +240,17 @@ def test_a_conversation_stays_where_it_is_cached_and_one_system_prompt_spreads(r
     assert max(collections.Counter(chats).values()) < 140
 
 
+@pytest.mark.parametrize("caches", [True, False])
+def test_only_a_decode_that_keeps_prefixes_gets_its_conversation_back(caches):
+    gate, lives = admission(), fleet("prefill", "decode", "decode")
+    for life in lives[1:]:
+        life.worker = msgspec.structs.replace(life.worker, caches=caches)
+    turns = [ticket(50, prefix=b"x" * 8000) for _ in range(2)]
+    for each in turns:
+        served(gate, lives, each)
+    assert (turns[0].path == turns[1].path) == caches
+
+
 def test_only_a_long_prompt_is_split_when_both_pools_are_as_busy():
     for tokens, role in ((50, "direct"), (5000, "prefill")):
         lives = fleet("prefill", "decode", "direct")

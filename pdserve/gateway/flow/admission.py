@@ -212,7 +212,8 @@ class ModelAdmission:
 
     def _fits(self, life: WorkerLife, ticket: Ticket) -> bool:
         load, fill = life.load, min(ticket.client.fill, 1)
-        need = ticket.output + (ticket.tokens if life.worker.role == "decode" else 0)
+        copies = life.worker.role == "decode" and not life.worker.caches
+        need = ticket.output + (ticket.tokens if copies else 0)
         return load.running < load.slots * fill and load.kv + need <= load.kv_tokens * fill
 
     def _seated(self, life: WorkerLife, ticket: Ticket) -> bool:
@@ -265,16 +266,16 @@ class ModelAdmission:
         first, last = path[0].load, path[-1].load
         ticket.path, ticket.sent, ticket.beside = path, now, last.running
         ticket.uncached = picking.uncached(ticket, path[0])
-        # A direct worker may hold a shared prefix once for many requests.
-        ticket.kv = ticket.output + (ticket.tokens if len(path) == 2 else ticket.uncached)
+        ticket.kv = ticket.output + picking.uncached(ticket, path[-1])  # a prefix is held once
         self._sent[ticket] = None
         first.turn = last.turn = next(self._turns)
         last.running, last.kv = last.running + 1, last.kv + ticket.kv
         first.recent += ticket.uncached
         if not ticket.routed:
             ticket.keep[:] = path
-            cache = _CACHE_TOKENS if math.isinf(first.kv_tokens) else first.kv_tokens
-            first.prefixes.add(ticket.prompt, cache * self._bytes_per_token.value)
+            for load in (life.load for life in path if life is path[0] or life.worker.caches):
+                cache = _CACHE_TOKENS if math.isinf(load.kv_tokens) else load.kv_tokens
+                load.prefixes.add(ticket.prompt, cache * self._bytes_per_token.value)
         ticket.watched = ticket.streamed or (len(path) == 2 and not ticket.routed)
         if ticket.watched:
             self._count_work(path[0], now)

@@ -15,6 +15,7 @@ _RECENT = 0.2  # so a prefix that is much in demand spreads to other workers
 _STREAM = 300  # for each request that it would share its decode steps with
 _STALL = 0.5  # on a direct worker, each token of the prompt holds up each of those
 _TRANSFER = 0.05
+_KEPT = 0.5  # a token that a decode has is neither sent nor stored again
 _HANDSHAKE = 100
 _CROWD, _FEW = 1.5, 3  # no cached prefix is worth this many times the mean load, and a few more
 
@@ -65,6 +66,8 @@ def pick(
                 best[pool] = min(found, key=lambda x: (wishes(x[1]), x[0], x[1].load.turn))
             late, cost = best[pool][0]
             cost += _HANDSHAKE + _TRANSFER * ticket.tokens
+            if last.worker.caches:
+                cost -= _KEPT * (ticket.tokens - uncached(ticket, last))
         cost += _STREAM * load.running
         return wishes(last), not seated(last), late, load.running > crowd, cost, load.turn
 

@@ -55,6 +55,7 @@ def _worker(state: ControlState, allocation: Allocation, unit: Unit) -> wire.Wor
         state=now,
         bootstrap_port=worker.bootstrap_port,
         pool=unit.pool,
+        caches=worker.launch.caches_received_kv,
         until=traffic.moves_requests_at(state, unit) if now == "draining" else None,
         blameless=bool(unit.fault and unit.fault.external),
     )
