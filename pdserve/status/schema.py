@@ -26,6 +26,8 @@ class ProcessStatus(_Report):
 class RouterStatus(ProcessStatus):
     """Its `url` is the one that clients use."""
 
+    model_config = ConfigDict(from_attributes=True)  # released programs give a ProcessStatus
+
     internal_url: str | None = None  # where the router itself listens
 
 

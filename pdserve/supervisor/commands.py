@@ -144,7 +144,9 @@ async def _try_router(loop: Loop, edit: Edit) -> None:
     before, goal = loop.state.desired.topology, changes.admit(loop.state, edit).topology
     untried = goal.router_args and keys.router_settings(goal) != keys.router_settings(before)
     if untried and (why := await trial.refusal(goal)):
-        raise UsageError(f"the router refuses router.args: {why}\n  Nothing was changed.")
+        raise ChangeError(
+            f"the router exited on trial with router.args: {why}\n  Nothing was changed."
+        )
 
 
 @contextlib.asynccontextmanager

@@ -129,7 +129,9 @@ def test_workers_of_other_weights_are_never_paired(tmp_path):
 @with_and_without_gateway
 def test_router_arguments_that_do_not_work_are_refused(tmp_path, front):
     with serve(tmp_path, **front) as up:
-        with pytest.raises(pdserve.UsageError, match="has no flag --no-such-flag"):
+        with pytest.raises(
+            pdserve.ChangeError, match=r"the router exited.*has no flag --no-such-flag"
+        ):
             up.apply(topology(tmp_path, **front, router={"port": 0, "args": ["--no-such-flag"]}))
         assert complete(up.router_url)
         with pytest.raises(pdserve.ConflictError, match=r"router\.port cannot change"):

@@ -45,7 +45,8 @@ def chat(client, reasons=False, extra_body=None, **more):
 def total(reply):
     """A completion or a chat, streamed or not, as a client adds it up."""
     chunks = [reply] if hasattr(reply, "choices") else list(reply)
-    assert len({chunk.id for chunk in chunks}) == 1
+    ids = {(choice.index, chunk.id) for chunk in chunks for choice in chunk.choices}
+    assert len(ids) == len(dict(ids)), "a choice changed its id"  # SGLang gives each its own
     found = {}
     for choice in (choice.to_dict() for chunk in chunks for choice in chunk.choices):
         said = choice.get("delta") or choice.get("message") or {}
