@@ -26,7 +26,7 @@ class _Target:
 
     @property
     def api_key(self) -> str | None:
-        return self.loop.allocation.api_key
+        return self.loop.allocation.own_key(self.loop.admin_token)
 
     def models(self) -> list[str]:
         """Also one that is loading or being mended, since its rows can wait."""

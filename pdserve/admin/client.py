@@ -86,12 +86,16 @@ class AdminClient:
         return self._change("scale", body, wait, dry_run)
 
     def apply(self, topology: "Topology", *, wait: bool = True, dry_run: bool = False) -> Change:
+        """By the socket, it also brings the keys that this process's variables and files hold."""
+        from pdserve.host import keyring
         from pdserve.topology.document import to_document
         from pdserve.topology.model import Topology
 
         if not isinstance(topology, Topology):
             raise UsageError("apply takes a topology\n  Pass pdserve.load_topology(path).")
-        return self._change("apply", {"topology": to_document(topology)}, wait, dry_run)
+        keys = keyring.read(topology) if self._store else {}
+        body = {"topology": to_document(topology)} | ({"keyring": keys} if keys else {})
+        return self._change("apply", body, wait, dry_run)
 
     def history(self) -> list[HistoryEntry]:
         """Oldest first."""
@@ -139,11 +143,12 @@ class AdminClient:
         failed: bool = False,
         slowest: bool = False,
         limit: int = 50,
+        key: str | None = None,
     ) -> list[RequestRecord]:
         """Open and recent ones, the newest or the slowest first. An id is an `x-request-id`."""
-        query = {"failed": failed, "slowest": slowest, "limit": limit, "id": request_id}
+        query = {"failed": failed, "slowest": slowest, "limit": limit, "id": request_id, "key": key}
         path = "requests?" + urllib.parse.urlencode(
-            {key: value for key, value in query.items() if value is not None}, errors="replace"
+            {name: given for name, given in query.items() if given is not None}, errors="replace"
         )
         return TypeAdapter(list[RequestRecord]).validate_python(self._ask("GET", path)["requests"])
 

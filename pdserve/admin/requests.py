@@ -125,6 +125,9 @@ class Scale(_Body):
 
 class Apply(_Body):
     topology: dict[str, Any] = Field(description="The keys of a topology file.")
+    keyring: dict[str, str] = Field(
+        {}, repr=False, description="API keys, by `$VARIABLE` or `file:PATH`. By the socket only."
+    )
 
 
 class Rollback(_Body):

@@ -10,8 +10,11 @@ import msgspec
 from pdserve.allocation.host_facts import HostFacts
 from pdserve.engine import command, model
 from pdserve.engine.command import Launch
+from pdserve.host.keyring import Keyring, keys_in
 from pdserve.process.spec import ProcessSpec, holders_of, python_module
+from pdserve.router import arguments
 from pdserve.router.command import router_process
+from pdserve.status import own_key
 from pdserve.topology.document import from_document, to_document
 from pdserve.topology.ids import GATEWAY, ROUTER
 from pdserve.topology.model import (
@@ -74,7 +77,7 @@ class Allocation:
     router: AllocatedRouter
     gateway: AllocatedGateway | None
     admin_port: int
-    api_key: str | None = field(default=None, repr=False)
+    keyring: Keyring = field(default_factory=dict, repr=False)
     workers: Mapping[str, AllocatedWorker] = field(default_factory=dict)
     folders: Mapping[str, str] = field(default_factory=dict)  # of fetched models, by `source_of`
     warnings: tuple[str, ...] = ()
@@ -166,8 +169,30 @@ class Allocation:
 
     @property
     def withheld(self) -> tuple[str, ...]:
-        """The variables that hold the key for inference. Who needs it is handed it."""
-        return holders_of(self.topology.api_key_variable)
+        """The variables that hold keys for inference. Who needs one is handed it."""
+        keys = [key for value in self.keyring.values() for key in keys_in(value)]
+        return holders_of(self.topology.key_variables, keys)
+
+    @property
+    def api_key(self) -> str | None:
+        variable = self.topology.api_key_variable
+        return self.keyring.get(f"${variable}") if variable else None
+
+    @property
+    def router_api_key(self) -> str | None:
+        """A router cannot change its key, so behind the gateway it has one of its own."""
+        return own_key.derive(self.router.key) if self.gateway else self.api_key
+
+    def own_key(self, admin_token: str) -> str | None:
+        """What the supervisor's own clients send to the public port."""
+        return own_key.derive(admin_token) if self.gateway else self.api_key
+
+    def outdates_router_of(self, old: Self) -> bool:
+        """Whether clients' keys are the router's to judge, and it would now judge them wrongly."""
+        if not self.gateway:
+            return self.api_key != old.api_key
+        switched = bool(self.topology.key_sources) != bool(old.topology.key_sources)
+        return switched and arguments.shape_traffic(old.topology.router_args)
 
     def process(self, id_: str) -> ProcessSpec:
         return replace(self._process(id_), withheld=self.withheld)
@@ -187,6 +212,7 @@ class Allocation:
             port=router.port,
             metrics_port=router.metrics_port,
             key=router.key,
+            api_key=self.router_api_key,
             inherited=self.host.setting.inherited,
         )
 

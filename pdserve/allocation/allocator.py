@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import secrets
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -22,6 +21,7 @@ from pdserve.engine import command, install, model
 from pdserve.engine.command import Launch, WorkerPorts
 from pdserve.engine.install import Backend
 from pdserve.errors import StartError, UsageError
+from pdserve.host import keyring
 from pdserve.host.gpu_book import GpuBook
 from pdserve.host.placement import NoRoomError, Placement, PlacementRequest
 from pdserve.topology import reserved, templates
@@ -57,8 +57,12 @@ def allocate(
     """Ports and GPUs stay reserved until the block ends. `folder` is the deployment's own."""
     host, warnings = host_facts.gather(topology, host_file, dry_run=dry_run)
     bound = exposure.address(topology.router_host)
-    api_key = os.environ.get(topology.api_key_variable or "") or None
-    if (refusal := exposure.refusal(topology, bound, api_key)) and not dry_run:
+    try:
+        keys = keyring.read(topology)
+        refusal = exposure.refusal(topology, bound, keys)
+    except UsageError as unreadable:
+        keys, refusal = {}, str(unreadable)
+    if refusal and not dry_run:
         raise UsageError(refusal)
     catalogue.known_codes(topology.waive)
     for each in () if dry_run else topology.models:
@@ -84,7 +88,7 @@ def allocate(
             router=router,
             gateway=gateway if topology.gateway else None,
             admin_port=admin,
-            api_key=api_key,
+            keyring=keys,
             warnings=(*warnings, *exposure.warnings(topology, bound)),
             refusal=refusal,
         )

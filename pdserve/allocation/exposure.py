@@ -3,6 +3,7 @@
 import socket
 
 from pdserve.errors import UsageError
+from pdserve.host import keyring
 from pdserve.host.http import fits_a_header
 from pdserve.topology.model import LOOPBACK, Topology
 
@@ -19,26 +20,46 @@ def address(host: str) -> str:
         ) from None
 
 
+def _is_loopback(bound: str) -> bool:
+    return bound.startswith("127.") or bound == "::1"
+
+
 def _is_open(topology: Topology, bound: str) -> bool:
-    return not (topology.api_key_variable or bound.startswith("127.") or bound == "::1")
+    return not (topology.key_sources or _is_loopback(bound))
 
 
-def refusal(topology: Topology, bound: str, key: str | None) -> str | None:
+def refusal(topology: Topology, bound: str, keys: keyring.Keyring) -> str | None:
+    key = keys.get(f"${topology.api_key_variable}")
     if topology.api_key_variable and not (key and fits_a_header(key)):
         # The name is not quoted, since a key in capitals would pass for one.
         what = "has a character that cannot be sent in a header" if key else "is not set"
         return (
             f"router.api_key: the variable that it names {what}\n"
-            "  Write its name there, never the key, and export the key in it before `pdserve up`."
+            "  Write its name there, never the key, and export it before `pdserve up` or `apply`."
         )
     if _is_open(topology, bound) and not topology.allow_unauthenticated:
         return (
             f"router.host: anyone who can reach {topology.router_host} could use the model\n"
-            "  Set `router.api_key: $PDSERVE_API_KEY`, or `router.allow_unauthenticated: true`."
+            "  Set `gateway.keys`, `router.api_key: $PDSERVE_API_KEY`, or "
+            "`router.allow_unauthenticated: true`."
         )
-    return None
+    return keyring.problem(topology, keys)
 
 
 def warnings(topology: Topology, bound: str) -> list[str]:
-    allowed = _is_open(topology, bound) and topology.allow_unauthenticated
-    return [f"anyone who can reach {topology.router_host} can use the model"] if allowed else []
+    anyone = f"anyone who can reach {topology.router_host} can"
+    if _is_open(topology, bound):
+        return [f"{anyone} use the model"] if topology.allow_unauthenticated else []
+    if not (topology.teams or _is_loopback(bound)):
+        return [
+            f"{anyone} read /get_server_info, /get_model_info, /engine_metrics and /loads, which "
+            "show paths and launch arguments: `router.api_key` leaves them open, and "
+            "`gateway.keys` does not"
+        ]
+    served = {model.model_name for model in topology.models}
+    return [
+        f"gateway.keys: {team.name} lists the model {name}, which is not served"
+        for team in topology.teams
+        for name in team.models
+        if name not in served
+    ]

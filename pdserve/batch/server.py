@@ -51,7 +51,7 @@ class BatchServer:
 
     def headers(self) -> dict[str, str]:
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return {"Content-Type": "application/json", **key}
+        return {"Content-Type": "application/json", "x-pdserve-priority": "batch", **key}
 
     def refusal(self) -> PdserveError:
         what = "refuses the API key" if self.api_key else "wants an API key"

@@ -3,7 +3,6 @@
 import dataclasses
 import http.client
 import json
-import os
 import re
 import urllib.parse
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pdserve.bench.client.endpoint import PATHS, Api, Endpoint
 from pdserve.bench.client.reply import explain
 from pdserve.errors import NotRunningError, PdserveError, UsageError
 from pdserve.planner.layout import Layout
+from pdserve.status import own_key
 from pdserve.status.schema import Status, WorkerStatus
 
 KEY_FIX = "Set OPENAI_API_KEY, or give --api-key."
@@ -72,7 +72,8 @@ def running(name: str | None, model: str | None, key: str | None) -> Target:
 
 
 def deployed(status: Status, model: str | None = None, key: str | None = None) -> Target:
-    if status.api_key_variable and not (key := key or os.environ.get(status.api_key_variable)):
+    key = key or own_key.key_for(status)
+    if status.api_key_variable and not key:
         raise UsageError(
             f"the router of {status.name} needs its key\n  Set {status.api_key_variable}."
         )

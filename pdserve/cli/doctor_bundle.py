@@ -16,6 +16,7 @@ from pdserve.cli import doctor_work as work
 from pdserve.diagnosis import bundle, scan, sources
 from pdserve.diagnosis.redaction import redact
 from pdserve.errors import NotRunningError, PdserveError, UsageError
+from pdserve.host import keyring
 from pdserve.process.spec import ProcessSpec
 from pdserve.sizing import cache
 from pdserve.store import Store
@@ -93,6 +94,7 @@ def _secrets(inquiry: work.DoctorOptions, store: Store | None) -> set[str]:
             topology = work.load(inquiry)
             variable = topology.api_key_variable or ""
             keys.append(os.environ.get(variable, variable))  # if it is not set, it may be the key
+            keys += keyring.readable(topology.key_sources)
             for model in topology.models:
                 for role in {worker.role for worker in model.workers}:
                     args = model.args_for(role) + model.router_args
@@ -102,4 +104,6 @@ def _secrets(inquiry: work.DoctorOptions, store: Store | None) -> set[str]:
             keys.append(store.token_file.read_text().strip())
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             keys.append(os.environ[json.loads(store.status_file.read_bytes())["api_key_variable"]])
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            keys += keyring.readable(json.loads(store.status_file.read_bytes())["keys"])
     return {*keys, *(secret for spec in specs for secret in spec.secrets())}

@@ -133,6 +133,9 @@ def ready(status: Status) -> str:
     example = shlex.join([*curl, "-d", json.dumps(body)])
     if status.api_key_variable:
         example += f' -H "Authorization: Bearer ${status.api_key_variable}"'
+    elif source := next(iter(status.keys.values()), None):
+        key = source if source[0] == "$" else f"$(head -1 {shlex.quote(source.partition(':')[2])})"
+        example += f' -H "Authorization: Bearer {key}"'
     example = example if status.model else "pdserve assign MODEL"
     return f"ready: {_marked(status)} at {status.router_url}\n  {example}"
 

@@ -17,6 +17,7 @@ def run(
     ] = None,
     slowest: Annotated[bool, typer.Option("--slowest", help="Slowest first, not newest.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only failed or refused ones.")] = False,
+    key: Annotated[str | None, typer.Option(metavar="NAME", help="Only this key's.")] = None,
     limit: Annotated[int, typer.Option("-n", min=1, max=10_000, help="How many.")] = 20,
     name: Name = None,
     as_json: Json = False,
@@ -25,7 +26,9 @@ def run(
     from pdserve.admin.client import AdminClient
     from pdserve.tables import aligned
 
-    found = AdminClient(name).requests(request, failed=failed, slowest=slowest, limit=limit)
+    found = AdminClient(name).requests(
+        request, failed=failed, slowest=slowest, limit=limit, key=key
+    )
     if request and not found:
         raise PdserveError(
             f"no recent request has the id {request}\n"
@@ -34,9 +37,11 @@ def run(
     if as_json:
         print_json({"requests": [dataclasses.asdict(each) for each in found]})
     elif not found:
-        print("no such requests" if failed else "no requests yet")
+        print("no such requests" if failed or key else "no requests yet")
     else:
-        print(*aligned([_COLUMNS, *map(_row, found)]), sep="\n")
+        rows = [[*_COLUMNS, "KEY", "TOKENS"], *([*_row(each), *_usage(each)] for each in found)]
+        shown = None if any(each.key for each in found) else len(_COLUMNS)
+        print(*aligned([row[:shown] for row in rows]), sep="\n")
         for each in found if request else ():
             print(f"\n{each.method} {each.path}", *aligned(_attempts(each)), sep="\n")
 
@@ -59,6 +64,10 @@ def _row(request: "RequestRecord") -> list[str]:
         str(request.retries),
         " > ".join(request.attempts[-1].workers) if request.attempts else "-",
     ]
+
+
+def _usage(request: "RequestRecord") -> list[str]:
+    return [request.key or "-", f"{request.prompt_tokens}+{request.completion_tokens}"]
 
 
 def _attempts(request: "RequestRecord") -> list[list[str]]:

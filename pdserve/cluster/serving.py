@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -10,6 +9,7 @@ from pdserve.batch.locations import printable
 from pdserve.batch.rows import Weights
 from pdserve.batch.server import BatchServer
 from pdserve.errors import NotRunningError, PdserveError
+from pdserve.status import own_key
 from pdserve.status.schema import Status
 from pdserve.status.states import DeploymentState
 
@@ -29,7 +29,7 @@ def server_of(status: Status, model: str | None = None) -> BatchServer:
     return BatchServer(
         status.router_url,
         model or (served[0] if len(served) == 1 else None),
-        os.environ.get(status.api_key_variable or ""),
+        own_key.key_for(status),
         [worker.url for worker in status.workers if worker.in_router],
         sum(worker.restarts for worker in status.workers),
         served,

@@ -104,7 +104,7 @@ def fetch_process(topology: SingleNodeTopology) -> ProcessSpec:
     chosen = any(reserved.value_of(args, "--load-format") for args in _role_args(topology))
     options = ["--every-format"] if chosen else []
     argv = python_module("pdserve.child.fetch", topology.model_path, *revision, *options)
-    id_, withheld = f"{topology.workers[0].prefix}model", holders_of(topology.api_key_variable)
+    id_, withheld = f"{topology.workers[0].prefix}model", holders_of(topology.key_variables)
     return ProcessSpec(id_, "fetch", argv, dict(topology.env), withheld=withheld)
 
 

@@ -1,14 +1,17 @@
-"""Who may send requests: the API key, keys that only the router knows, and web pages' origins."""
+"""Who may send requests: API keys, those that only the router knows, and web pages' origins."""
 
 import hmac
 
 from pdserve.gateway.dialects import Refusal
 from pdserve.gateway.http.messages import Headers
 from pdserve.gateway.upstreams import Upstreams
-from pdserve.status.gateway import Document
+from pdserve.status.gateway import Document, Team, digest
+from pdserve.topology.teams import DEFAULT, OWN
 
 PROBE = b"x-pdserve-probe"
+ANYONE = Team(name="")
 
+_OWN, _DEFAULT = Team(name=OWN), Team(name=DEFAULT)
 _REMEMBERED = 4096
 _ASKING = {b"content-type": b"application/json"}
 
@@ -25,12 +28,44 @@ def authorization(headers: Headers) -> bytes:
     return b"Bearer " + key if key else b""
 
 
-def verdict(document: Document, headers: Headers) -> bool | None:
+class KnownKeys:
+    """Keys are looked up by digest, so the time that it takes says nothing about them."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self._teams = {each: team for team in document.teams for each in team.digests}
+        if document.api_key:
+            self._teams[digest(document.api_key.encode())] = _DEFAULT
+        if document.own_digest:
+            self._teams[document.own_digest] = _OWN
+
+    def team(self, headers: Headers) -> Team:
+        if is_probe(self.document, headers):
+            return _OWN
+        return self._teams.get(digest(authorization(headers).removeprefix(b"Bearer ")), ANYONE)
+
+
+def verdict(document: Document, team: Team) -> bool | None:
     """None if only the router can tell, since `router.args` may give it keys of its own."""
-    key = document.api_key
-    if key and hmac.compare_digest(authorization(headers), b"Bearer " + key.encode()):
-        return True
-    return None if document.router and document.router.dispatches else not key
+    if team is not ANYONE or document.teams:
+        return team is not ANYONE
+    return None if _router_judges(document) else not document.api_key
+
+
+def _router_judges(document: Document) -> bool:
+    return bool(document.router and document.router.dispatches)
+
+
+def for_router(document: Document, team: Team, headers: Headers) -> bytes:
+    """The router has a key that never changes, and sees none of those that are known here."""
+    if team is ANYONE and (not document.router_key or _router_judges(document)):
+        return authorization(headers)
+    key = document.router_key or document.api_key
+    return b"Bearer " + key.encode() if key else b""
+
+
+def is_batch(headers: Headers) -> bool:
+    return headers.get(b"x-pdserve-priority") == b"batch"
 
 
 def is_probe(document: Document, headers: Headers) -> bool:

@@ -43,6 +43,8 @@ class Exchange:
         self.arrival = time.monotonic()
         self.model: str | None = None
         self.reply: Reply | None = None
+        self.team = access.ANYONE
+        self.reserved = 0  # tokens, of its team's limit
         self.client_class = ClientClass()
         self.keep: list[WorkerLife] = []  # where its latest call went
         self.ticket: Ticket | None = None  # of its first call
@@ -112,8 +114,10 @@ class Exchange:
 
     def router_headers(self) -> Headers:
         headers = messages.end_to_end(self.head.headers) | {b"x-request-id": self.id.encode()}
-        headers.pop(access.PROBE, None)
-        if key := access.authorization(self.head.headers):
+        for name in (access.PROBE, b"authorization", b"x-api-key"):
+            headers.pop(name, None)
+        document = self.upstreams.directory.document
+        if key := access.for_router(document, self.team, self.head.headers):
             headers[b"authorization"] = key
         return headers
 
@@ -162,8 +166,16 @@ class Exchange:
     def _queueing(self, now: float) -> float:
         return max(0, now - self.arrival - self._held) if self.ticket and self.ticket.queued else 0
 
+    def usage(self) -> tuple[int, int]:
+        """Tokens of the prompt and of the reply. They are estimates if it was cut short."""
+        if self.reply and any(self.reply.usage):
+            return self.reply.usage
+        ticket = self.ticket
+        worked = ticket and ticket.path and self.outcome != "refused"
+        return (ticket.tokens, ticket.progress()) if ticket and worked else (0, 0)
+
     def record(self) -> RequestRecord:
-        now = time.monotonic()
+        now, (prompt_tokens, completion_tokens) = time.monotonic(), self.usage()
         running = [attempt.summary(self.arrival, "open") for attempt in self.running]
         return RequestRecord(
             id=self.id,
@@ -171,6 +183,9 @@ class Exchange:
             method=self.head.method,
             path=self.head.path[:200],
             model=self.model,
+            key=self.team.name or None,
+            prompt_tokens=prompt_tokens,
+            completion_tokens=completion_tokens,
             stream=bool(self.reply and self.reply.streamed),
             outcome=self.outcome,
             status=self.status,

@@ -16,6 +16,8 @@ from pdserve.gateway.http.server import Client
 from pdserve.gateway.metrics import ClientMetrics
 from pdserve.gateway.passthrough import pass_through
 from pdserve.gateway.poison import Convicts
+from pdserve.gateway.priorities import Priorities
+from pdserve.gateway.quota import Quotas
 from pdserve.gateway.records import Records
 from pdserve.gateway.upstreams import Upstreams
 from pdserve.status import gateway as wire
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 _LEGS_AT_ONCE = 64
 _KEY_SECONDS = 5
+_BYTES_PER_TOKEN = 4
 _TEXT = {b"content-type": b"text/plain"}
 _UNREAD = Head("", "", "", {}, keep_alive=False, modern=True)
 
@@ -36,12 +39,17 @@ class RequestHandler:
         self.stopping = False
         self._upstreams = upstreams
         self._router_keys = access.RouterKeys(upstreams)
+        self._known_keys = access.KnownKeys(upstreams.directory.document)
+        self._quotas, self._priorities = Quotas(), Priorities()
         self._convicts = Convicts()
         self._arrivals = 0  # a batch yields when they outnumber its own
 
     def screen(self, client: Client, head: Head) -> None:
         route, headers = routes.find(head.path), {}
-        keyed = route and route.keyed and head.method != "OPTIONS"
+        document, team = self._upstreams.directory.document, self._team(head)
+        asks = head.method != "OPTIONS"
+        keyed = asks and route and route.keyed
+        guarded = keyed or (asks and route and document.teams and not route.of_health)
         if route is None:
             refusal = Refusal(404, f"Nothing is served at {head.path[:200]}.", "unknown_route")
         elif head.method not in (*route.methods, "OPTIONS"):
@@ -49,14 +57,20 @@ class RequestHandler:
             refusal = Refusal(405, f"Use {' or '.join(route.methods)} here.", "wrong_method")
         elif not keyed and head.has_body:  # or anyone could fill the room for bodies
             refusal = Refusal(400, "This request takes no body.")
-        elif keyed and access.verdict(self._upstreams.directory.document, head.headers) is False:
+        elif guarded and access.verdict(document, team) is False:
             headers[b"www-authenticate"] = b"Bearer"
             refusal = access.wrong_key()
         else:
             return
         exchange = Exchange(self._upstreams, client, head)
+        exchange.team = team
         exchange.refuse(refusal, headers)
         self._file(exchange)
+
+    def _team(self, head: Head) -> wire.Team:
+        if self._known_keys.document is not (document := self._upstreams.directory.document):
+            self._known_keys = access.KnownKeys(document)
+        return self._known_keys.team(head.headers)
 
     def reject(self, client: Client, head: Head | None, status: int, message: str) -> None:
         exchange = Exchange(self._upstreams, client, head or _UNREAD)
@@ -65,6 +79,7 @@ class RequestHandler:
 
     def serve(self, client: Client, head: Head, body: bytes) -> None:
         exchange = Exchange(self._upstreams, client, head)
+        exchange.team = self._team(head)  # its key may have gone while its body came
         # In a list, so that the bytes can be let go of once they are parsed.
         task = self.open[exchange] = asyncio.create_task(self._serve(exchange, [body]))
         task.add_done_callback(functools.partial(self._ended, exchange))
@@ -75,6 +90,9 @@ class RequestHandler:
         if exchange.outcome == "open":
             exchange.outcome = "abandoned"
         self._learn(exchange)
+        if exchange.team.tokens_per_minute:
+            used = sum(exchange.usage())
+            self._quotas.settle(exchange.team, exchange.reserved, used, time.monotonic())
         route = routes.find(exchange.head.path)
         polled = not (route and route.keyed) or route.kind == "arrivals"  # they would crowd it out
         if not (
@@ -99,17 +117,21 @@ class RequestHandler:
     async def _serve(self, exchange: Exchange, body: list[bytes]) -> None:
         head, route = exchange.head, routes.find(exchange.head.path)
         assert route
+        team = exchange.team
         try:
             if head.method == "OPTIONS":
                 exchange.respond(204, {}, b"")
             elif route.kind == "health":
                 exchange.respond(200, _TEXT, b"OK")
             elif route.kind == "readiness":
-                status, states = listing.readiness(self._upstreams, head, stopping=self.stopping)
+                status, states = listing.readiness(
+                    self._upstreams, head, team, stopping=self.stopping
+                )
                 exchange.respond(status, JSON, states)
             elif route.kind == "models":
-                exchange.respond(200, JSON, await listing.models(self._upstreams, head))
+                exchange.respond(200, JSON, await listing.models(self._upstreams, head, team))
             elif route.kind == "router":
+                self._let_through(exchange)
                 await pass_through(exchange, body.pop())
             elif route.kind == "arrivals":
                 await self._check_key(exchange)
@@ -126,13 +148,23 @@ class RequestHandler:
             message = f"The gateway failed. Its log tells of request {exchange.id}."
             exchange.refuse(Refusal(500, message, "gateway_error"))
 
+    def _let_through(self, exchange: Exchange) -> None:
+        """The router's routes tell of every model, or may name any."""
+        document, team = self._upstreams.directory.document, exchange.team
+        if document.teams and team is access.ANYONE:
+            raise access.wrong_key()
+        if not all(team.may_use(model.name) for model in document.models):
+            message = f"This route needs a key for every model, and {team.name} is not one."
+            raise Refusal(403, message, "route_not_allowed")
+        self._quotas.reserve(team, 0, time.monotonic())
+
     async def _check_key(self, exchange: Exchange) -> None:
         headers, keys, directory = (
             exchange.head.headers,
             self._router_keys,
             self._upstreams.directory,
         )
-        while (good := access.verdict(directory.document, headers)) is None:
+        while (good := access.verdict(directory.document, exchange.team)) is None:
             if good := keys.accepted(headers):
                 break
             with contextlib.suppress(TimeoutError):
@@ -175,8 +207,9 @@ class RequestHandler:
         name = body.get("model")
         if not isinstance(name, str | None):
             raise Refusal(400, "`model` must be a string.")
-        if (model := directory.resolve(name)) is None:
-            raise listing.unknown_model(directory.document, name)
+        team = exchange.team
+        if (model := directory.resolve(name)) is None or not team.may_use(model.name):
+            raise listing.unknown_model(directory.document, name, team)
         exchange.model = model.name
         lives = directory.lives(model.name)
         roles = {life.worker.role for life in lives}
@@ -189,6 +222,10 @@ class RequestHandler:
             direct="direct" in roles,
             reasoning_parser=self._upstreams.reasoning_parsers.get(model.name),
         )
+        if not access.is_probe(directory.document, headers := exchange.head.headers):
+            now, batch = time.monotonic(), access.is_batch(headers)
+            exchange.reserved = self._quotas.reserve(team, _most_tokens(raw, body), now)
+            exchange.client_class = self._priorities.classify(team, model.name, now, batch=batch)
         return model.name, exchange.reply
 
     async def _deliver(self, exchange: Exchange, model: str, legs: Iterator[dialects.Leg]) -> None:
@@ -204,6 +241,15 @@ class RequestHandler:
                     group.create_task(self._deliver(exchange, model, legs))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+
+
+def _most_tokens(raw: bytes, body: dict[str, object]) -> int:
+    """A guess, which stands until the engine has counted."""
+    native = body.get("sampling_params")
+    limits = [body.get(f"max_{kind}tokens") for kind in ("completion_", "output_", "")]
+    limits.append(native.get("max_new_tokens") if isinstance(native, dict) else None)
+    wanted = next((limit for limit in limits if isinstance(limit, int) and limit > 0), 0)
+    return len(raw) // _BYTES_PER_TOKEN + wanted
 
 
 def _poison(exchange: Exchange, subject: str) -> Refusal:

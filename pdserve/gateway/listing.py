@@ -7,10 +7,11 @@ from urllib.parse import parse_qs, unquote
 
 import msgspec
 
+from pdserve.gateway.access import ANYONE
 from pdserve.gateway.dialects import Refusal
 from pdserve.gateway.http.messages import Head
 from pdserve.gateway.upstreams import Upstreams
-from pdserve.status.gateway import Document
+from pdserve.status.gateway import Document, Team
 
 _ASK_SECONDS = 1
 
@@ -19,8 +20,13 @@ class _Listing(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-def unknown_model(document: Document, name: str | None) -> Refusal:
-    served = ", ".join(model.name for model in document.models) or "none"
+def _seen_by(document: Document, team: Team) -> list[str]:
+    stranger = document.teams and team is ANYONE
+    return [] if stranger else [each.name for each in document.models if team.may_use(each.name)]
+
+
+def unknown_model(document: Document, name: str | None, team: Team) -> Refusal:
+    served = ", ".join(_seen_by(document, team)) or "none"
     if not name:
         return Refusal(400, f"Name a `model`. Served here: {served}.", "model_required")
     return Refusal(
@@ -28,13 +34,13 @@ def unknown_model(document: Document, name: str | None) -> Refusal:
     )
 
 
-def readiness(upstreams: Upstreams, head: Head, *, stopping: bool) -> tuple[int, bytes]:
+def readiness(upstreams: Upstreams, head: Head, team: Team, *, stopping: bool) -> tuple[int, bytes]:
     """Ready if a request would be served now: for the `model` in the query, or else for any."""
     document = upstreams.directory.document
     models = document.models
     if names := parse_qs(head.query).get("model"):
         if (model := upstreams.directory.resolve(names[0])) is None:
-            raise unknown_model(document, names[0])
+            raise unknown_model(document, names[0], team)
         models = (model,)
     states = {
         m.name: "serving"
@@ -45,14 +51,15 @@ def readiness(upstreams: Upstreams, head: Head, *, stopping: bool) -> tuple[int,
         for m in models
     }
     ready = "serving" in states.values() and not stopping
-    body = {"status": "ready" if ready else "not ready", "models": states}
+    shown = {name: states[name] for name in _seen_by(document, team) if name in states}
+    body = {"status": "ready" if ready else "not ready", "models": shown}
     return 200 if ready else 503, msgspec.json.encode(body)
 
 
-async def models(upstreams: Upstreams, head: Head) -> bytes:
-    """Every model, whether or not it is up."""
+async def models(upstreams: Upstreams, head: Head, team: Team) -> bytes:
+    """Every model of the team's, whether or not it is up."""
     document = upstreams.directory.document
-    listings = await asyncio.gather(*(_cards(upstreams, model.name) for model in document.models))
+    listings = await asyncio.gather(*(_cards(upstreams, name) for name in _seen_by(document, team)))
     cards = [card for listing in listings for card in listing]
     if not (name := unquote(head.path.removeprefix("/v1/models")[1:])):
         return msgspec.json.encode({"object": "list", "data": cards})
@@ -60,7 +67,7 @@ async def models(upstreams: Upstreams, head: Head) -> bytes:
     for wanted in (name, model and model.name):
         if found := [card for card in cards if card.get("id") == wanted]:
             return msgspec.json.encode(found[0])
-    raise unknown_model(document, name)
+    raise unknown_model(document, name, team)
 
 
 async def _cards(upstreams: Upstreams, model: str) -> list[dict[str, Any]]:

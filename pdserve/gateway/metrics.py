@@ -30,10 +30,12 @@ class _Buckets:
 
 
 class ClientMetrics:
-    """Only names of served models become labels, so clients cannot add series."""
+    """Only names of served models and of keys become labels, so clients cannot add series."""
 
     def __init__(self) -> None:
         self._requests: Counter[tuple[str, str, int | None]] = Counter()
+        self._by_key: Counter[tuple[str, str, int | None]] = Counter()
+        self._tokens: Counter[tuple[str, str, str]] = Counter()
         self._retries: Counter[tuple[str, str]] = Counter()
         self._histograms: dict[str, dict[str, _Buckets]] = {
             name: defaultdict(_Buckets) for name in _HISTOGRAMS
@@ -42,6 +44,10 @@ class ClientMetrics:
     def ended(self, request: RequestRecord) -> None:
         model, histograms = request.model or "", self._histograms
         self._requests[model, request.outcome, request.status] += 1
+        if key := request.key:
+            self._by_key[key, model, request.status] += 1
+            self._tokens[key, model, "prompt"] += request.prompt_tokens
+            self._tokens[key, model, "completion"] += request.completion_tokens
         if request.held:
             histograms["held_seconds"][model].observe(request.held)
         if request.queued and request.status != 429:
@@ -68,6 +74,12 @@ class ClientMetrics:
             yield _sample(
                 "requests_total", count, model=model, outcome=outcome, status=status or ""
             )
+        yield from _heading("key_requests_total", "counter", "Requests, by the name of their key.")
+        for (key, model, status), count in self._by_key.items():
+            yield _sample("key_requests_total", count, key=key, model=model, status=status or "")
+        yield from _heading("key_tokens_total", "counter", "Tokens, by the name of their key.")
+        for (key, model, kind), count in self._tokens.items():
+            yield _sample("key_tokens_total", count, key=key, model=model, kind=kind)
         yield from _heading("retries_total", "counter", "Attempts that were cut short, by cause.")
         # A series that begins at its first increase has no rate for it.
         for (model, reason), count in ({(m, "broken"): 0 for m in open_} | self._retries).items():

@@ -33,7 +33,9 @@ class Records:
         found = {
             id(request): request
             for request in kept
-            if query.id in (None, request.id) and (not query.failed or request.outcome in _FAILED)
+            if query.id in (None, request.id)
+            and query.key in (None, request.key)
+            and (not query.failed or request.outcome in _FAILED)
         }
         return tuple(
             heapq.nlargest(

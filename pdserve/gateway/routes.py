@@ -15,7 +15,11 @@ _ID = r"[A-Za-z0-9_-]{1,200}"
 class PublicRoute:
     kind: Literal["model", "router", "models", "health", "readiness", "arrivals"]
     methods: tuple[str, ...]
-    keyed: bool
+    keyed: bool  # by `router.api_key`. With `gateway.keys`, all are but those of health.
+
+    @property
+    def of_health(self) -> bool:
+        return self.kind in ("health", "readiness")
 
 
 _READ = ("GET", "HEAD")

@@ -96,11 +96,11 @@ class ProcessSpec:
         return [index for index in found if index < len(self.argv)]
 
 
-def holders_of(variable: str | None) -> tuple[str, ...]:
-    """The variable that holds a key, and those that hold a copy, as OPENAI_API_KEY often does."""
-    key = os.environ.get(variable or "", "")
-    copied = len(key) >= _SHORTEST_SECRET
-    return tuple(k for k, v in os.environ.items() if k == variable or (copied and v == key))
+def holders_of(variables: Collection[str], keys: Collection[str] = ()) -> tuple[str, ...]:
+    """The variables that hold keys, and those that hold a copy, as OPENAI_API_KEY often does."""
+    known = (*keys, *(os.environ.get(name, "") for name in variables))
+    copies = {key for key in known if len(key) >= _SHORTEST_SECRET}
+    return tuple(k for k, v in os.environ.items() if k in variables or v in copies)
 
 
 def _mask_url(text: str) -> str:

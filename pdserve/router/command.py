@@ -42,6 +42,7 @@ def router_process(
     port: int,
     metrics_port: int,
     key: str,
+    api_key: str | None,
     inherited: Mapping[str, str],
 ) -> ProcessSpec:
     """The router starts with no workers. Each is added once it is proved."""
@@ -49,8 +50,8 @@ def router_process(
     args += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
     args += ["--shutdown-grace-period-secs", str(_GRACE)]
     env = {"PDSERVE_ROUTER_KEY": key, **no_proxy(worker_host(topology.router_host), inherited)}
-    if topology.api_key_variable:
-        env["PDSERVE_ROUTER_API_KEY"] = inherited.get(topology.api_key_variable, "")
+    if topology.key_sources:
+        env["PDSERVE_ROUTER_API_KEY"] = api_key or ""
     if implementation == "smg":
         args += ["--enable-igw", "--disable-tokenizer-autoload"]
     elif only and not only[1]:

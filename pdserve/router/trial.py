@@ -35,9 +35,10 @@ async def refusal(topology: Topology) -> str | None:
             port=port,
             metrics_port=book.pick(),
             key=secrets.token_urlsafe(32),
+            api_key=None,
             inherited={},
         )
-        spec = replace(spec, withheld=holders_of(topology.api_key_variable))
+        spec = replace(spec, withheld=holders_of(topology.key_variables))
         child = await Child.spawn(spec, Path(os.devnull))
         try:
             async with asyncio.timeout(_PATIENCE):

@@ -5,6 +5,7 @@ line that it cannot read, so a new field needs a default and only a changed mean
 `format`.
 """
 
+import hashlib
 from typing import Literal
 
 import msgspec
@@ -76,6 +77,24 @@ class Worker(_Value, frozen=True, kw_only=True):
     blameless: bool = False  # its fault is known to be no request's doing, as with SIGSTOP
 
 
+class Team(_Value, frozen=True, kw_only=True):
+    """Those who hold one named key."""
+
+    name: str
+    digests: tuple[str, ...] = ()  # of its keys
+    priority: int = 0
+    models: tuple[str, ...] = ()  # none means all
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+    def may_use(self, model: str) -> bool:
+        return not self.models or model in self.models
+
+
+def digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
 class Life(_Value, frozen=True, kw_only=True):
     """One run of a worker."""
 
@@ -99,6 +118,9 @@ class Document(_Message, frozen=True, kw_only=True):
     router: Router | None = None
     any_name: bool = False  # the first model answers to every name
     api_key: str | None = None
+    teams: tuple[Team, ...] = ()  # with any, every route but health needs a key
+    own_digest: str | None = None  # of the key of pdserve's own clients
+    router_key: str | None = None  # the router gets it in place of a key that is known here
     probe_key: str | None = None  # a request with it in `x-pdserve-probe` is not a client's
     hold: float = 1800
     tls: TlsFiles | None = None
@@ -113,6 +135,7 @@ class Query(_Message, frozen=True, kw_only=True):
     number: int = 0
     about: Literal["ping", "metrics", "requests"]
     id: str | None = None  # this and the rest select among the requests
+    key: str | None = None
     failed: bool = False
     slowest: bool = False
     limit: int = 50

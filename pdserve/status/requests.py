@@ -27,6 +27,9 @@ class RequestRecord:
     method: str
     path: str
     model: str | None
+    key: str | None = None  # its name
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
     stream: bool
     outcome: Outcome
     status: int | None

@@ -92,6 +92,7 @@ class Status(_Report):
     admin_url: str | None = None
     admin_token_file: str | None = None
     api_key_variable: str | None = None
+    keys: dict[str, str] = {}  # by name, the variable or the file of each of `gateway.keys`
     metrics_url: str
     model: str  # the first of `models`
     models: list[ModelStatus] = []

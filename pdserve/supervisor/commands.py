@@ -5,12 +5,16 @@ import contextlib
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from pdserve.allocation import exposure
+from pdserve.allocation.allocation import Allocation
 from pdserve.control import changes, rollout
 from pdserve.control.messages import RestartRequested
 from pdserve.control.requests import Edit, Rejection, Request
 from pdserve.diagnosis import catalogue
 from pdserve.errors import ChangeError, ConflictError, PdserveError, UsageError
+from pdserve.host.keyring import Keyring
 from pdserve.router import trial
 from pdserve.status.schema import Assignment, Assignments, Change, Harm
 from pdserve.status.states import DeploymentState, State
@@ -22,6 +26,7 @@ from pdserve.topology import keys, templates
 from pdserve.topology.difference import differences
 from pdserve.topology.ids import ROUTER, SUPERVISOR
 from pdserve.topology.model import Role
+from pdserve.topology.teams import DEFAULT
 
 
 async def restart(loop: Loop, ids: Sequence[str]) -> Harm:
@@ -82,6 +87,7 @@ async def change(
     wait: bool,
     dry_run: bool,
     key: str | None = None,
+    keyring: Keyring | None = None,
 ) -> Change:
     """Nothing is awaited between admitting a request and entering it, so none sees a stale goal.
 
@@ -100,7 +106,12 @@ async def change(
     state, before = loop.state, loop.state.desired.topology
     goal = changes.admit(state, edit).topology
     catalogue.known_codes(goal.waive)
-    lines = differences(before, goal)
+    old = loop.allocation
+    new = replace(old, topology=goal, keyring={**old.keyring, **(keyring or {})})
+    if refusal := exposure.refusal(goal, old.front.host, new.keyring):
+        raise UsageError(refusal)
+    lines = [*differences(before, goal), *_rotations(old, new)]
+    rekeyed = {ROUTER: state.observed.router.life} if new.outdates_router_of(old) else {}
     capacity = rollout.capacity_for(goal, state.observed.gpus)
     rehearsal = rollout.rehearse(templates.wanted(goal), changes.members(state.observed), capacity)
     steps, down = rehearsal.steps, rehearsal.down
@@ -117,6 +128,8 @@ async def change(
         f"{name} is out of the router for a moment: its new workers cannot pair with the old"
         for name in sorted(templates.repooled(before, goal) - down)
     ]
+    known_already = exposure.warnings(before, old.front.host)
+    warnings += [w for w in exposure.warnings(goal, old.front.host) if w not in known_already]
     failed = {unit.id: unit.life for unit in changes.to_retry(state, goal, models)}
     if not dry_run:
         summary = "; ".join(line.removeprefix("~ ") for line in lines[:4]) + (
@@ -125,18 +138,30 @@ async def change(
         about = None if models is None else tuple(models)
         cause = f"{verb} ({summary or 'no difference'})"
         async with _owning_up(loop, totals):
+            loop.take_keys(keyring or {})
             await _conclude(loop, loop.submit(Request(id_, edit, cause, about)), wait)
-            still_down = await _outcome_of_tries(loop, failed) if wait else []
+            still_down = await _outcome_of_tries(loop, failed | rekeyed) if wait else []
             if still_down and not lines:
                 raise PdserveError("\n".join(still_down))
             warnings += still_down
     return Change(
         assignments=assignments(loop).assignments,
         differences=lines,
-        steps=[*(f"try {id_} again" for id_ in failed), *_words(steps)],
+        steps=[
+            *(f"try {id_} again" for id_ in failed),
+            *(f"restart the {id_}, for its key" for id_ in rekeyed),
+            *_words(steps),
+        ],
         warnings=warnings,
         harm=await loop.harm.since(totals) if totals else None,
     )
+
+
+def _rotations(old: Allocation, new: Allocation) -> Iterator[str]:
+    for name, source in new.topology.key_sources.items():
+        if old.keyring.get(source) not in (None, new.keyring[source]):
+            subject = "router.api_key" if name == DEFAULT else f"gateway.keys: {name}"
+            yield f"~ {subject} has a new key"
 
 
 async def _try_router(loop: Loop, edit: Edit) -> None:

@@ -21,6 +21,7 @@ from pdserve.control.requests import Request
 from pdserve.control.state import ControlState, Transition
 from pdserve.errors import UsageError
 from pdserve.findings import Finding
+from pdserve.host.keyring import Keyring
 from pdserve.process.init_link import InitLink
 from pdserve.process.tasks import Background
 from pdserve.process.tree import Identity
@@ -48,6 +49,7 @@ from pdserve.supervisor.processes.table import ProcessTable
 from pdserve.supervisor.publisher import Publisher
 from pdserve.supervisor.recorder import Recorder
 from pdserve.supervisor.waiters import Answer, Waiters
+from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import SingleNodeTopology
 
 _TICK = 0.1  # how often time alone is looked at, while anything is unsettled
@@ -127,6 +129,22 @@ class Loop:
             self._queue.put_nowait(error)
         self._queue.put_nowait(None)
         return answer
+
+    def take_keys(self, keys: Keyring) -> None:
+        """For a request that is about to be submitted. If that fails, a new value still holds."""
+        self._rekey(replace(self.allocation, keyring={**self.allocation.keyring, **keys}))
+
+    def _rekey(self, allocation: Allocation) -> None:
+        if allocation.outdates_router_of(self.allocation):
+            self.post(m.RestartRequested(ROUTER, self.observed.router.life))
+        self._current.replace(allocation)
+
+    def _forget_keys(self) -> None:
+        """So that no later request can bring back a key that was removed."""
+        held, named = self.allocation.keyring, set(self.allocation.topology.key_sources.values())
+        if held.keys() - named:
+            kept = {source: value for source, value in held.items() if source in named}
+            self._current.replace(replace(self.allocation, keyring=kept))
 
     def rejoin(self, id_: str) -> asyncio.Future[Answer] | None:
         """For a request that has been sent before, perhaps to another supervisor."""
@@ -269,6 +287,8 @@ class Loop:
                 reduce(self.state, action, now)
                 self._follow_goal()
                 self._carry_out(action)
+        if not changes.active:
+            self._forget_keys()
         self._checkpoint()
         self._tell_gateway()
         if self._newcomers:
@@ -285,14 +305,14 @@ class Loop:
 
     def _tell_gateway(self) -> None:
         if self.gateway and (settings := self.allocation.topology.gateway):
-            self.gateway.publish(document(self.state, self.allocation, settings))
+            self.gateway.publish(document(self.state, self.allocation, settings, self.admin_token))
 
     def _follow_goal(self) -> None:
         old, goal, choice = self.allocation, self.state.desired.topology, self.state.desired.router
         router = replace(old.router, implementation=choice.implementation, only=choice.only)
         if old.topology is not goal or old.router != router:
             host = old.host.with_budget(goal.total_gpu_budget)
-            self._current.replace(replace(old, topology=goal, host=host, router=router))
+            self._rekey(replace(old, topology=goal, host=host, router=router))
 
     def _carry_out(self, action: m.Action) -> None:
         match action:

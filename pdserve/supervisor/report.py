@@ -90,6 +90,7 @@ def status(observed: Observed, allocation: Allocation, store: Store, extras: Ext
         admin_url=None if extras.over else extras.admin_url,
         admin_token_file=None if extras.over else str(store.token_file),
         api_key_variable=topology.api_key_variable,
+        keys={team.name: team.key for team in topology.teams},
         model=topology.models[0].model_name if topology.models else "",
         models=models(topology, allocation),
         engine=topology.engine,

@@ -46,6 +46,13 @@ def _changed(old: Keys, new: Keys, tree: Tree = keys.FILE, at: str = "") -> Iter
             yield from _changed(before, after, keys.by_name(node.keys), f"{at}{key}.")
         elif node.kind == "variables":
             yield f"{at}{key} differs in {_differing(before or {}, after or {})}"
+        elif node.kind == "keys":
+            was, now = ({team["name"]: team for team in each or ()} for each in (before, after))
+            for name in (name for name in was | now if was.get(name) != now.get(name)):
+                how = "added" if name not in was else "changed" if name in now else "removed"
+                yield f"{at}{key}: {name} is {how}"
+        elif node.kind == "variable":  # a key that was typed there can pass for a name
+            yield f"{at}{key} is {'changed' if before and after else 'set' if after else 'unset'}"
         elif node.kind == "arguments":
             flags = _differing(_flags(before or []), _flags(after or []))
             yield f"{at}{key} differ in {flags or 'their order'}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from pdserve.topology import teams
 from pdserve.topology.declaration import (
     LIVE,
     PAIRS,
@@ -92,6 +93,7 @@ def to_attributes(tree: Tree, keys: Mapping[str, Any]) -> dict[str, Any]:
         value = keys.get(name, node.default)
         if isinstance(node, Key):
             value = tuple(dict(value).items()) if node.kind == "variables" else value
+            value = teams.parse(value) if node.kind == "keys" else value
         elif not node.attribute:
             found |= to_attributes(by_name(node.keys), keys.get(name, {}))
             continue
@@ -120,6 +122,8 @@ def from_attributes(tree: Tree, attributes: Mapping[str, Any]) -> Keys:
 def plain(key: Key, value: Any) -> Any:
     if key.kind == "variables":
         return dict(value)
+    if key.kind == "keys":
+        return [team.written() for team in value]
     if key.kind == "variable":
         return value and f"${value}"
     return list(value) if isinstance(value, tuple) else value

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve.errors import Problem, TopologyError
-from pdserve.topology import keys, spellings, yaml_file
+from pdserve.topology import keys, spellings, teams, yaml_file
 from pdserve.topology.declaration import Section
 from pdserve.topology.model import Role, Topology
 from pdserve.topology.rules import Violation
@@ -57,6 +57,7 @@ def load(
     for model in models:
         _find_model(model, path.parent)
     _find_certificate(data, path.parent)
+    _find_key_files(data, path.parent)
     if waive:
         with contextlib.suppress(ValueError, TypeError):  # validation reports the file's mistake
             more = spellings.codes(",".join(waive))
@@ -129,6 +130,15 @@ def _find_certificate(data: dict[str, Any], folder: Path) -> None:
         with contextlib.suppress(ValueError, LookupError, TypeError, RuntimeError):
             tls = data["gateway"]["tls"]
             tls[key] = str((folder / Path(spellings.name(tls[key])).expanduser()).absolute())
+
+
+def _find_key_files(data: dict[str, Any], folder: Path) -> None:
+    with contextlib.suppress(ValueError, LookupError, TypeError, RuntimeError):
+        found = [team.written() for team in teams.parse(data["gateway"]["keys"])]
+        for team in (each for each in found if each["key"].startswith(teams.FILE)):
+            file = Path(team["key"].removeprefix(teams.FILE)).expanduser()
+            team["key"] = f"{teams.FILE}{(folder / file).absolute()}"
+        data["gateway"]["keys"] = found
 
 
 def _locate(document: YamlDocument, violation: Violation) -> Problem:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 from pdserve.topology.declaration import LIVE, PAIRS, REFUSED, ROUTER, WORKERS, Key, Section
 from pdserve.topology.roles import ROLES
 from pdserve.topology.roles import Role as Role
+from pdserve.topology.teams import DEFAULT, TeamKey
 
 Backend = Literal["auto", "nixl", "mooncake"]
 Device = Literal["cuda", "cpu"]
@@ -259,6 +260,10 @@ class Gateway:
         Key((0, 1_000_000), LIVE, "Requests of one model that may wait for room. More get a 429."),
     ] = 10_000
     tls: Annotated[Tls | None, Section(LIVE, notes="See [HTTPS](gateway.md#https).")] = None
+    keys: Annotated[
+        tuple[TeamKey, ...],
+        Key("keys", LIVE, "Named keys, with their models and limits.", "See [teams](teams.md)."),
+    ] = ()
 
 
 # Sections that have no class: each of their keys is an attribute of the topology itself.
@@ -482,9 +487,10 @@ class HostSettings(SharedSettings):
         str | None,
         Key(
             "variable",
-            REFUSED,
+            LIVE,
             "The environment variable that holds the key for inference.",
-            "Such as `$PDSERVE_API_KEY`, never [the key](admin.md#access) itself.",
+            "Such as `$PDSERVE_API_KEY`, never [the key](admin.md#access) itself. "
+            "[A new key](teams.md#changing-keys) may restart the router.",
             name="router.api_key",
         ),
     ] = field(default=None, repr=False)  # a key that was typed here can pass for a name
@@ -516,6 +522,20 @@ class HostSettings(SharedSettings):
             notes="`false` puts the router on the public port. See [the gateway](gateway.md).",
         ),
     ] = Gateway()
+
+    @property
+    def teams(self) -> tuple[TeamKey, ...]:
+        return self.gateway.keys if self.gateway else ()
+
+    @property
+    def key_sources(self) -> dict[str, str]:
+        """Where each key for inference comes from, by its name."""
+        shared = {DEFAULT: f"${self.api_key_variable}"} if self.api_key_variable else {}
+        return shared | {team.name: team.key for team in self.teams}
+
+    @property
+    def key_variables(self) -> list[str]:
+        return [source[1:] for source in self.key_sources.values() if source.startswith("$")]
 
     @property
     def router_url(self) -> str:

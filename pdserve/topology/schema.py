@@ -14,7 +14,7 @@ from pydantic import (
     create_model,
 )
 
-from pdserve.topology import keys, spellings
+from pdserve.topology import keys, spellings, teams
 from pdserve.topology.declaration import Key, Node
 from pdserve.topology.model import MAX_GPUS, MAX_MODELS, NEVER
 from pdserve.topology.roles import Role
@@ -71,6 +71,10 @@ _KINDS: dict[str, Any] = {
     ],
     "variable": Annotated[
         str, BeforeValidator(spellings.variable), _written_as("string", "object")
+    ],
+    "keys": Annotated[
+        list[dict[str, Any]],
+        BeforeValidator(lambda value: [team.written() for team in teams.parse(value)]),
     ],
     "codes": Annotated[
         tuple[str, ...], BeforeValidator(spellings.codes), _written_as("array", "string")

@@ -27,7 +27,6 @@ CASES = {
     "share_gpus": True,
     "router.host": "127.0.0.2",
     "router.port": 1,
-    "router.api_key": "$KEY",
     "router.allow_unauthenticated": True,
     "admin.port": 1,
     **{f"ports.{name}": 40000 for name in (*Role, "bootstrap")},
@@ -58,6 +57,8 @@ CASES = {
     "slo": {},
     **{f"slo.{name}": HOUR for name in ("ttft", "tpot")},
     "gateway.queue": 5000,
+    "router.api_key": "$KEY",
+    "gateway.keys": [{"name": "a", "key": "$A_KEY"}],
     "models": {"model": "org/second", "direct": {}},
 }
 # sglang-router cannot serve all three roles, so these get a deployment of their own.
@@ -142,7 +143,9 @@ def walk(deployment, apply, cases):
 
 
 @sees("gpu_budget", "models", *(f"{role}.count" for role in Role))
-def test_a_key_restarts_what_it_declares_and_nothing_else():
+def test_a_key_restarts_what_it_declares_and_nothing_else(monkeypatch):
+    monkeypatch.setenv("KEY", "the shared one")
+    monkeypatch.setenv("A_KEY", "that-of-team-a")
     with serving(direct={}) as (deployment, apply):
         walk(deployment, apply, CASES)
         status = deployment.status()
@@ -275,6 +278,32 @@ def test_which_requests_are_refused_under_load():
             apply({"gateway.queue": 10, "slo": {"ttft": "1ms", "tpot": "50ms"}})
             assert refusal()["code"] == "slo_exceeded"
         assert deployment.status().models[0].slo_ms == {"ttft": 1, "tpot": 50}
+
+
+def accepted(deployment, *keys):
+    def passes(key):
+        url, body = f"{deployment.router_url}/v1/completions", {"model": "tiny", "prompt": "a"}
+        reply = http.post(url, json=body, headers={"Authorization": f"Bearer {key}"})
+        assert reply.status_code in (200, 401)
+        return reply.is_success
+
+    return list(filter(passes, keys))
+
+
+@sees("router.api_key", "gateway.keys")
+@pytest.mark.parametrize("gateway", [{}, False])
+def test_which_keys_are_accepted(monkeypatch, gateway):
+    """The policy sends first attempts through the router, which cannot change its key."""
+    keys, router = ("first-key", "second-key"), {"port": 0, "args": "--policy round_robin"}
+    with serving(**ONE_WORKER, gateway=gateway, router=router) as (deployment, apply):
+        for key in keys:
+            monkeypatch.setenv("KEY", key)
+            apply({"router.api_key": "$KEY"})
+            assert accepted(deployment, *keys) == [key]
+        if gateway is not False:
+            monkeypatch.setenv("A_KEY", keys[0])
+            apply({"router": router, "gateway.keys": [{"name": "a", "key": "$A_KEY"}]})
+            assert accepted(deployment, *keys) == [keys[0]]
 
 
 @sees("waive")

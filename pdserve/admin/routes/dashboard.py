@@ -78,7 +78,8 @@ def router(loop: Loop, sessions: Sessions) -> APIRouter:
 
     @api.post("/ui/prompt")
     async def try_prompt(body: prompt.Prompt) -> Response:
-        events = prompt.relay(body, loop.allocation.public_url, loop.allocation.api_key)
+        key = loop.allocation.own_key(loop.admin_token)
+        events = prompt.relay(body, loop.allocation.public_url, key)
         return StreamingResponse(events, media_type="text/event-stream")
 
     return api

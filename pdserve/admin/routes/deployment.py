@@ -114,6 +114,10 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         certificate.check(topology)
         if not by_socket(request.scope):
             _refuse_new_trust(loop.state.desired.spec.file, topology)
+            if body.keyring:
+                raise UsageError(
+                    "a key cannot be set through the port\n  Run `pdserve apply` on the host."
+                )
         return await commands.change(
             loop,
             lambda _: DeploymentSpec(topology),
@@ -122,6 +126,7 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
             wait=wait,
             dry_run=dry_run,
             key=key,
+            keyring=body.keyring,
         )
 
     @api.get("/history")
@@ -180,9 +185,12 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
         failed: bool = False,
         slowest: bool = False,
         limit: Limit = 50,
+        key: Annotated[str | None, Query(description="The name of a key.")] = None,
     ) -> RecentRequests:
         """What became of clients' requests, the newest or the slowest first. No text is kept."""
-        query = wire.Query(about="requests", id=id_, failed=failed, slowest=slowest, limit=limit)
+        query = wire.Query(
+            about="requests", id=id_, key=key, failed=failed, slowest=slowest, limit=limit
+        )
         answer = await gateway.ask(loop, query, _GATEWAY_PATIENCE)
         return RecentRequests(requests=list(answer.requests))
 

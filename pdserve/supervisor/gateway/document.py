@@ -1,15 +1,22 @@
 """All that the gateway is told."""
 
+import functools
+
 from pdserve.allocation.allocation import Allocation
 from pdserve.control import traffic
 from pdserve.control.state import ControlState, Unit
+from pdserve.host.keyring import keys_in
 from pdserve.router import arguments
 from pdserve.status import gateway as wire
+from pdserve.status import own_key
 from pdserve.topology.ids import ROUTER
 from pdserve.topology.model import Gateway, SingleNodeTopology, Slo
+from pdserve.topology.teams import MAX_KEYS, TeamKey
 
 
-def document(state: ControlState, allocation: Allocation, settings: Gateway) -> wire.Document:
+def document(
+    state: ControlState, allocation: Allocation, settings: Gateway, admin_token: str
+) -> wire.Document:
     observed, topology = state.observed, state.desired.topology
     names = [*(each.model_name for each in topology.models), *(u.model for u in observed.workers)]
     tls, args = settings.tls, topology.router_args
@@ -27,6 +34,9 @@ def document(state: ControlState, allocation: Allocation, settings: Gateway) -> 
         ),
         any_name=isinstance(topology, SingleNodeTopology),
         api_key=allocation.api_key,
+        teams=tuple(_team(team, allocation.keyring.get(team.key, "")) for team in settings.keys),
+        own_digest=wire.digest(own_key.derive(admin_token).encode()),
+        router_key=allocation.router_api_key,
         probe_key=allocation.router.key,
         hold=settings.hold,
         tls=wire.TlsFiles(cert=tls.cert, key=tls.key) if tls else None,
@@ -34,6 +44,18 @@ def document(state: ControlState, allocation: Allocation, settings: Gateway) -> 
         limits=wire.Limits(
             body=arguments.largest_body(args) or wire.Limits().body, queue=settings.queue
         ),
+    )
+
+
+@functools.lru_cache(maxsize=MAX_KEYS)  # a document is made after every decision
+def _team(team: TeamKey, value: str) -> wire.Team:
+    return wire.Team(
+        name=team.name,
+        digests=tuple(wire.digest(key.encode()) for key in keys_in(value)),
+        priority=team.priority,
+        models=team.models,
+        requests_per_minute=team.requests_per_minute,
+        tokens_per_minute=team.tokens_per_minute,
     )
 
 

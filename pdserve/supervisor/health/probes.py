@@ -153,7 +153,10 @@ class Prober:
         allocation = self._allocation
         if path[0] in FRONTS:
             router = RouterClient(
-                self._session, allocation.url(path[0]), allocation.router.key, allocation.api_key
+                self._session,
+                allocation.url(path[0]),
+                allocation.router.key,
+                allocation.router_api_key,
             )
             for name in {
                 allocation.workers[id_].template.model
