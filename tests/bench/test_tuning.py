@@ -4,10 +4,14 @@ from hypothesis import strategies as st
 from recorded import request, tally
 
 from pdserve.bench import baseline
+from pdserve.bench.load import Method
+from pdserve.bench.report.progress import BenchProgress
 from pdserve.bench.tuning import candidates, judging, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.outcome import outcome
 from pdserve.bench.tuning.search import TuningTrial
+from pdserve.bench.tuning.trials import Tuner
+from pdserve.bench.workload.spec import Workload
 from pdserve.errors import UsageError
 from pdserve.planner.layout import Group, Layout
 from pdserve.status.load import Load
@@ -27,6 +31,14 @@ def test_mixed_layouts_fill_the_budget_and_no_split_rules_one_out():
     trials = [TuningTrial(Layout(direct=Group(6)), 5, passed=True), starved]
     assert search.ruled_out_by(Layout(Group(2), Group(4)), trials)
     assert not search.ruled_out_by(mixed[0], trials)
+
+
+def test_a_search_does_not_double_for_ever_on_too_few_requests(tmp_path):
+    journal = Journal(tmp_path / "journal.json", [], fresh=True)
+    journal.add(TuningTrial(SPLIT, 1000, passed=True))
+    tuner = Tuner({}, [], Workload(requests=20), Method(), journal, BenchProgress())
+    with pytest.raises(UsageError, match="--requests 20 meet the SLO even if sent all at once"):
+        tuner.search([SPLIT])
 
 
 def test_a_full_decode_is_blamed_though_its_queue_is_at_the_gateway():

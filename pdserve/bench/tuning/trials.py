@@ -16,11 +16,12 @@ from pdserve.bench.tuning import judging, search
 from pdserve.bench.tuning.journal import Journal
 from pdserve.bench.tuning.search import Step
 from pdserve.bench.workload.spec import Workload
-from pdserve.errors import PdserveError
+from pdserve.errors import PdserveError, UsageError
 from pdserve.planner.layout import Layout
 
 Ending = Literal["finished", "out of time", "interrupted"]
 _LEAST_REQUESTS = 40  # with fewer, one miss decides a trial
+_AT_ONCE = 0.02  # seconds
 _LOOK_EVERY = 0.5
 
 
@@ -60,6 +61,11 @@ class Tuner:
     def _attempt(self, step: Step) -> bool:
         """False once the time is spent."""
         length = (at_rate(self.workload, step.rate).requests or 0) / step.rate if step.rate else 0
+        if self.workload.requests and 0 < length < _AT_ONCE and search.best(self.journal.trials):
+            raise UsageError(
+                f"--requests {self.workload.requests} meet the SLO even if sent all at once, so "
+                "they cannot show a limit\n  Give more, or --duration."
+            )
         if time.monotonic() + length > self.deadline:
             return False
         try:
