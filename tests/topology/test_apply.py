@@ -3,8 +3,11 @@
 import contextlib
 import copy
 import json
+import ssl
+from urllib.parse import urlsplit
 
 import pytest
+from clients import make_certificate
 from support import SIMULATED, causes, http, steady_load, streaming, wait_for, worker
 
 import pdserve
@@ -29,6 +32,7 @@ CASES = {
     "router.port": 1,
     "router.allow_unauthenticated": True,
     "admin.port": 1,
+    "gateway": False,
     **{f"ports.{name}": 40000 for name in (*Role, "bootstrap")},
     "gpu_budget": 32,
     "waive": "driver",
@@ -56,6 +60,7 @@ CASES = {
     **{f"rebalance.{name}": HOUR for name in ("window", "cooldown")},
     "slo": {},
     **{f"slo.{name}": HOUR for name in ("ttft", "tpot")},
+    "gateway.hold": HOUR,
     "gateway.queue": 5000,
     "router.api_key": "$KEY",
     "gateway.keys": [{"name": "a", "key": "$A_KEY"}],
@@ -63,6 +68,8 @@ CASES = {
 }
 # sglang-router cannot serve all three roles, so these get a deployment of their own.
 ROUTER_CASES = {"router.args": "--policy round_robin", "router.implementation": "smg"}
+# These name files that must exist, so their own test sees that nothing restarts.
+TLS_KEYS = ("gateway.tls", "gateway.tls.cert", "gateway.tls.key")
 # The simulated engine ignores these keys, so they differ only beside others.
 NEEDS = {"launcher": {"device": "cpu", "engine": "sglang"}, "spare": {"engine": "sglang"}}
 
@@ -76,7 +83,7 @@ def sees(*names):
 
 
 def test_every_key_has_a_case():
-    assert sorted(CASES | ROUTER_CASES) == sorted(DECLARED)
+    assert sorted([*CASES, *ROUTER_CASES, *TLS_KEYS]) == sorted(DECLARED)
     assert sorted(SEEN) == sorted(name for name in DECLARED if DECLARED[name] is LIVE)
 
 
@@ -278,6 +285,24 @@ def test_which_requests_are_refused_under_load():
             apply({"gateway.queue": 10, "slo": {"ttft": "1ms", "tpot": "50ms"}})
             assert refusal()["code"] == "slo_exceeded"
         assert deployment.status().models[0].slo_ms == {"ttft": 1, "tpot": 50}
+
+
+@sees("gateway.hold", *TLS_KEYS)
+def test_how_long_the_gateway_holds_and_which_certificate_it_shows(tmp_path):
+    with serving(**ONE_WORKER, gateway={"hold": HOUR}) as (deployment, apply):
+        apply({"gateway.hold": 0.001})
+        inject_fault(deployment, "direct-0", "crash")
+        url, body = f"{deployment.router_url}/v1/completions", {"prompt": "a", "max_tokens": 1}
+        wait_for(lambda: "hold_expired" in http.post(url, json=body).text, 30)
+        said(deployment, "direct-0", "restart 1")
+        before, address = processes(deployment), ("127.0.0.1", urlsplit(url).port)
+        for name in ("first", "second"):
+            cert, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
+            make_certificate(cert, key)
+            apply({"gateway.tls": {"cert": str(cert), "key": str(key)}})
+            deployment.admin.requests()  # the gateway answers once it has taken the change in
+            assert ssl.get_server_certificate(address, timeout=30) == cert.read_text()
+        assert processes(deployment) == before
 
 
 def accepted(deployment, *keys):
