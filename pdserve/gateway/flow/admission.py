@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pdserve.gateway.flow import picking
 from pdserve.gateway.flow.estimates import SLOW, ClientPatience, DecodePace, PrefillSpeed, Ratio
 from pdserve.gateway.flow.queue import FairQueue
-from pdserve.gateway.flow.ticket import Ticket
+from pdserve.gateway.flow.ticket import ClientClass, Ticket
 from pdserve.gateway.workers import WorkerLife
 from pdserve.status.gateway import Model, UnmetDemand
 
@@ -31,6 +31,8 @@ _STUCK = 3.0  # seconds without output: a slow reader, a fault, or a tool call t
 _RECENT_SECONDS = 10.0
 _CACHE_TOKENS = 1_000_000  # for a worker that has not said
 _REFUSALS_FADE = 2.0
+_COMPANY_SECONDS = 30.0
+_WINDOW_IN_COMPANY = 0.1  # of the usual, for a class that floods beside one that does not
 
 
 class Overload(NamedTuple):
@@ -48,6 +50,7 @@ class ModelAdmission:
         self._prefilling: dict[Ticket, None] = {}
         self._speeds: defaultdict[str, PrefillSpeed] = defaultdict(PrefillSpeed)  # by role
         self._paces: defaultdict[str, DecodePace] = defaultdict(DecodePace)
+        self._asked: dict[ClientClass, float] = {}  # when each last did
         self._patience = ClientPatience()
         self._bytes_per_token = Ratio(400, 100)
         self._tokens_per_event = Ratio(16, 16)
@@ -67,6 +70,7 @@ class ModelAdmission:
     def arrive(self, ticket: Ticket, lives: Sequence[WorkerLife], now: float) -> Overload | None:
         """Gives it a path, queues it or refuses it. `lives` are usable, and have a path for it."""
         self._size(ticket)
+        self._asked[ticket.client] = now
         if not self.queue and self._has_room(ticket, lives):
             self._send(ticket, lives, now)
             return None
@@ -155,6 +159,7 @@ class ModelAdmission:
         """Due every `TICK` while it is busy."""
         elapsed, self._ticked = TICK if self._ticked is None else now - self._ticked, now
         self._refused *= math.exp(-elapsed / _REFUSALS_FADE)
+        self._asked = {each: at for each, at in self._asked.items() if now - at < _COMPANY_SECONDS}
         for life in lives:
             life.load.recent *= math.exp(-elapsed / _RECENT_SECONDS)
         # One that waits for a frozen decode must not keep its prefill from all the others.
@@ -196,10 +201,18 @@ class ModelAdmission:
         pools = {life.worker.pool for life in seated if life.worker.role == "decode"}
         firsts = [life for life in seated if life.worker.role == "direct"]
         firsts += [x for x in lives if x.worker.role == "prefill" and x.worker.pool in pools]
-        if not answering or any(self._hungry(life, fill) for life in firsts):
+        window = min(fill, _WINDOW_IN_COMPANY) if self._makes_way(ticket.client) else fill
+        if not answering or any(self._hungry(life, window) for life in firsts):
             return True
         self._short_of_seats = not seated
         return False
+
+    def _makes_way(self, client: ClientClass) -> bool:
+        """The head of the queue is not enough for a quiet class: the workers have queues too."""
+        return self.queue.floods(client) and any(
+            other.priority >= client.priority and not self.queue.floods(other)
+            for other in self._asked
+        )
 
     def _hungry(self, life: WorkerLife, fill: float) -> bool:
         """It has its next prompts at hand when a step ends, and no more."""

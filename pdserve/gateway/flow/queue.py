@@ -8,6 +8,7 @@ from pdserve.gateway.flow.ticket import ClientClass, Ticket
 
 _FRESH = 0.1  # of its patience, a client can wait this much and still see its reply to the end
 _PROVED = 1.5  # and one that has waited this much is not of those who leave
+_FLOOD = 8  # requests of one class that wait
 
 
 class _Line:
@@ -74,6 +75,9 @@ class FairQueue:
             self._count -= 1
             if not self._count:
                 self._lines.clear()
+
+    def floods(self, client: ClientClass) -> bool:
+        return len(self._lines.get(client, ())) >= _FLOOD
 
     def ahead(self, ticket: Ticket) -> tuple[float, float]:
         """The requests, and their uncached tokens, that go before the last of its class."""
