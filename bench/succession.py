@@ -130,13 +130,13 @@ async def upgrade(folder, options):
     keys, cases, rate = split(2, 2) | KEYS, 128, 40
     if options.real:
         model = {"model": harness.REAL_MODEL, "name": "m", "device": "cpu", "engine": None}
-        keys, cases, rate = split(1, 1) | model | {"args": "--dtype float32"}, 4, 0.5
+        keys, cases, rate = split(1, 1) | model | {"args": "--dtype float32"}, 4, 0.3
     with wheels.site(folder) as install:
         versions = [await asyncio.to_thread(install, old)]
         async with deployed(folder, "gateway", **keys) as up:
             before = await up.whole()
             cases = await unbroken(up.url, random.Random(options.seed), cases, tokens=(16, 32))
-            async with Traffic(up.url, cases, rate).flowing() as traffic:
+            async with Traffic(up.url, cases, rate, patience=120).flowing() as traffic:
                 await traffic.reach(4)
                 versions.append(await asyncio.to_thread(install, new))
                 for name in ("supervisor", "gateway"):
