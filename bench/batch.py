@@ -1,4 +1,4 @@
-"""Batches against their targets: `python bench/batch.py [PART...]`. See docs/batch.md."""
+"""What batches cost: `python bench/batch.py [PART...]`. See docs/benchmarks.md."""
 
 import contextlib
 import itertools

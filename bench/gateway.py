@@ -91,7 +91,7 @@ async def first_token(folder, options):
     harness.verdict(
         "undivided, added to a bare worker", ms["gateway"] - ms["bare worker"], 1, " ms"
     )
-    # A split cannot be asked without something in front, so there the rival is smg.
+    # A split cannot be asked without something in front, so the baseline there is smg.
     for arrangement in ("gateway", "gateway+smg"):
         async with fronts(folder, arrangement, **split(1, 1), args=args) as (clients, processes, _):
             ms = await _first_tokens(clients, processes, options.samples)

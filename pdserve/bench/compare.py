@@ -46,7 +46,7 @@ def variants(files: Sequence[Path], topologies: Sequence[SingleNodeTopology]) ->
     [only] = found
     if not only.layout.split:
         raise UsageError(
-            f"{files[0]} is already undivided, so there is no rival to build\n"
+            f"{files[0]} is already undivided, so there is no baseline to build\n"
             "  Give a second file, or let `pdserve bench tune` try the splits."
         )
     layout = baseline.undivided(

@@ -70,7 +70,7 @@ def _compare(
 ) -> None:
     """Run one workload on each topology, and say which won.
 
-    Given one split topology, it builds the undivided rival on the same GPUs.
+    Given one split topology, it builds an undivided baseline on the same GPUs.
     """
     from pdserve.bench.commands import compare
 

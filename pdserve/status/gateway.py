@@ -11,11 +11,10 @@ from typing import Literal
 import msgspec
 
 from pdserve.status.requests import RequestRecord
+from pdserve.topology.roles import Role
 
 FORMAT = 1
 MAX_LINE = 64 << 20
-
-Role = Literal["prefill", "decode", "direct"]
 
 WorkerState = Literal[
     "serving",  # takes new requests

@@ -68,8 +68,8 @@ def test_the_baseline_has_the_same_gpus_and_the_settings_that_both_sides_had():
     }
 
 
-def test_the_rival_is_routed_by_the_policy_that_the_split_has():
+def test_the_baseline_is_routed_by_the_policy_that_the_split_has():
     args = ["--prefill-policy", "random", "--decode-policy=round_robin", "--log-level", "info"]
     keys = {"prefill": {}, "decode": {}, "router": {"args": args}}
-    rival = baseline.reshaped(keys, Layout(direct=Group(2)))
-    assert rival["router"]["args"] == ["--log-level", "info", "--policy", "random"]
+    undivided = baseline.reshaped(keys, Layout(direct=Group(2)))
+    assert undivided["router"]["args"] == ["--log-level", "info", "--policy", "random"]

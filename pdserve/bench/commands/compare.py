@@ -75,7 +75,7 @@ def _write(document: Document, entered: Sequence[compare.Variant], folder: Path)
     for each in entered:
         if each.baseline_of:
             files.write_topology(
-                folder / "undivided.yaml", each.keys, "The rival that compare built."
+                folder / "undivided.yaml", each.keys, "The baseline that compare built."
             )
         if each.runs:
             gaps = Histogram()

@@ -72,7 +72,7 @@ def _worker(state: ControlState, allocation: Allocation, unit: Unit) -> wire.Wor
         id=unit.id,
         life=unit.serial,
         model=unit.model,
-        role=worker.spec.role.value,
+        role=worker.spec.role,
         url=allocation.url(unit.id),
         state=now,
         bootstrap_port=worker.bootstrap_port,

@@ -3,7 +3,8 @@
 import { $, h, show } from "./dom.js";
 import { action, bar, duration, empty, number, percent } from "./parts.js";
 
-export const ROLES = ["prefill", "decode", "direct"];
+// The scale form has a field for each, so the page names them once.
+export const ROLES = [...document.querySelectorAll("#scale input")].map((input) => input.name);
 const SPAN_MS = { least: 30_000, most: 300_000 }; // of a chart
 const GAP_MS = 10_000; // nobody was looking, so the line breaks
 
