@@ -29,7 +29,7 @@ groups:
         expr: pdserve_process_state{state="failed"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.worker }} is no longer restarted; see pdserve logs"
+          summary: "{{ $labels.worker }} is in a crash loop; see pdserve logs"
 
       - alert: PdserveProcessRestarting
         expr: increase(pdserve_process_restarts_total[30m]) > 2.5
