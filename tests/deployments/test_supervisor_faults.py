@@ -26,7 +26,8 @@ def decode_is(cli, state, restarts=0):
 def test_sigkill_leaves_nothing_and_the_next_up_recovers(cli):
     process, _ = cli.up(decode=STRAY)
     everyone = family(process.pid)
-    assert len(everyone) == 1 + 4 + 2 + 2 * 2 + 1  # keepers, gateway, router, workers, the stray
+    # Init and the supervisor, keepers, the gateway and the router, workers, and the stray.
+    assert len(everyone) == 2 + 4 + 2 + 2 * 2 + 1
     process.kill()
     wait_until_gone(everyone)
     assert cli.status().state == "failed"
@@ -49,11 +50,12 @@ def test_a_signal_during_the_start_leaves_nothing(cli, mode, number):
 
 def test_what_outlives_even_the_keepers_is_swept_by_identity(cli):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
-        process, _ = cli.up()
-        everyone, keepers = family(process.pid), psutil.Process(process.pid).children()
+        process, status = cli.up()
+        supervisor = psutil.Process(status.supervisor_pid)
+        everyone, keepers = family(process.pid), supervisor.children()
         for each in everyone:
             os.kill(each.pid, signal.SIGSTOP)
-        for each in (process, *keepers):
+        for each in (process, supervisor, *keepers):
             each.kill()
         process.wait()
         # A pid that has since been given to another process.

@@ -135,16 +135,16 @@ def test_an_upload_may_be_larger_than_other_bodies(client):
     assert client.files.content(file.id).content == content
 
 
-def test_a_job_survives_its_supervisor_being_killed(cli):
-    supervisor, status = cli.up(**FEW_AT_ONCE)
+def test_a_job_survives_its_deployment_being_killed(cli):
+    init, status = cli.up(**FEW_AT_ONCE)
     rows = [row(number, max_tokens=60) for number in range(400)]
     with client_for(status) as client:
         batch = submit(client, jsonl(rows))
         wait_for(lambda: any(cli.folder.glob("home/sim/batch/batches/*/output.chunks/rows-*")))
-    children = psutil.Process(supervisor.pid).children()
+    children = psutil.Process(status.supervisor_pid).children()
     (runner,) = (child for child in children if "pdserve.batch.background" in child.cmdline())
-    supervisor.kill()
-    supervisor.wait()
+    init.kill()
+    init.wait()
     wait_for(lambda: not runner.is_running() or runner.status() == psutil.STATUS_ZOMBIE)
     with client_for(cli.up(**DIRECT)[1]) as client:
         batch = until(client, batch)
