@@ -1,34 +1,34 @@
 """The stored history of a deployment: each state that was proved, whole enough to go back to."""
 
 import json
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
 from pdserve.errors import ConflictError, PdserveError, UsageError
 from pdserve.host import files
+from pdserve.process.spec import MASK, is_secret
 from pdserve.status.schema import HistoryEntry, ModelStatus
 from pdserve.store import Store
 from pdserve.topology.assignments import DeploymentSpec
 from pdserve.topology.difference import differences, layout
-from pdserve.topology.document import from_document
-from pdserve.topology.model import Topology
+from pdserve.topology.document import from_document, to_document
 
 FORMAT = 1
 
 
 class StoredEntry(HistoryEntry):
-    """Its keys may hold secrets, so only the owner may read the file."""
+    """Secret variables are masked on disk. Arguments are not, so only the owner may read it."""
 
     id: str
     file: dict[str, Any]
     assigned: dict[str, dict[str, Any]]
 
-    @cached_property
-    def spec(self) -> DeploymentSpec:
-        return DeploymentSpec(from_document(self.file), self.assigned)
+    def spec(self, now: DeploymentSpec) -> DeploymentSpec:
+        """A secret that was masked takes the value that it has `now`."""
+        file = _unmasked(self.file, to_document(now.file))
+        return DeploymentSpec(from_document(file), _unmasked(self.assigned, now.assigned))
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -58,15 +58,61 @@ def read(store: Store) -> list[StoredEntry]:
 
 
 def write(store: Store, entries: Sequence[StoredEntry]) -> None:
-    stored = _File(format=FORMAT, entries=list(entries))
+    masked = [
+        entry.model_copy(update={"file": _masked(entry.file), "assigned": _masked(entry.assigned)})
+        for entry in entries
+    ]
+    stored = _File(format=FORMAT, entries=masked)
     files.write_atomically(store.history_file, stored.model_dump_json(indent=2))
 
 
-def since(last: StoredEntry | None, topology: Topology, models: Sequence[ModelStatus]) -> list[str]:
+def encode(entries: Sequence[StoredEntry]) -> bytes:
+    """With their secrets, so for memory alone."""
+    return _File(format=FORMAT, entries=list(entries)).model_dump_json().encode()
+
+
+def decode(held: bytes) -> list[StoredEntry]:
+    return _File.model_validate_json(held).entries
+
+
+def _masked(keys: Any, under: str = "") -> Any:
+    if isinstance(keys, list):
+        return [_masked(each) for each in keys]
+    if not isinstance(keys, Mapping):
+        return keys
+    return {
+        name: MASK if under == "env" and is_secret(name, str(value)) else _masked(value, name)
+        for name, value in keys.items()
+    }
+
+
+def _unmasked(keys: Any, now: Any, under: str = "") -> Any:
+    if under == "models" and isinstance(keys, list):
+        running = {(each.get("model"), each.get("name")): each for each in now or ()}
+        return [
+            _unmasked(each, running.get((each.get("model"), each.get("name")))) for each in keys
+        ]
+    if not isinstance(keys, Mapping):
+        return keys
+    now = now if isinstance(now, Mapping) else {}
+    if under != "env":
+        return {name: _unmasked(value, now.get(name), name) for name, value in keys.items()}
+    if missing := [name for name, value in keys.items() if value == MASK and name not in now]:
+        raise UsageError(
+            f"that entry needs {', '.join(missing)}, and secrets are not stored\n"
+            "  Set it where it was, with `pdserve apply`, and then roll back."
+        )
+    return {name: now[name] if value == MASK else value for name, value in keys.items()}
+
+
+def since(
+    last: StoredEntry | None, spec: DeploymentSpec, models: Sequence[ModelStatus]
+) -> list[str]:
     """In words. A branch that has moved is a difference too."""
+    topology = spec.topology
     try:
-        before = last.spec.topology if last else None
-    except UsageError:  # its keys are another release's
+        before = last.spec(spec).topology if last else None
+    except UsageError:  # its keys are another release's, or it had a secret that has gone
         before = None
     if not (last and before):
         return [f"+ {model.model_name}: {layout(model)}" for model in topology.models]

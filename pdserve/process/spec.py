@@ -24,6 +24,11 @@ def python_module(module: str, *args: str) -> tuple[str, ...]:
     return (sys.executable, "-P", "-m", module, *args)
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Of a variable. A short value is a setting, and a path only says where a secret is."""
+    return bool(_SECRET_NAME.search(name)) and len(value) >= _SHORTEST_SECRET and value[0] != "/"
+
+
 def inheritable(withheld: Collection[str] = ()) -> dict[str, str]:
     """This process's environment, less what no child has any need of."""
     return {k: v for k, v in os.environ.items() if k not in _OUR_OWN and k not in withheld}

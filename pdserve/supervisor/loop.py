@@ -79,7 +79,9 @@ class Loop:
         self._tasks = Background(crashed=self._queue.put_nowait)
         self.publisher = Publisher(store, self.status, self._processes, listener)
         self.warn = self.publisher.warn
-        self.recorder = Recorder(store, self.publisher.record, post)
+        self.recorder = Recorder(
+            store, self.publisher.record, post, checkpoints.init if checkpoints else None
+        )
         self._waiters = Waiters()
         self._table = ProcessTable(self._tasks)
         self._newcomers: list[str] = []

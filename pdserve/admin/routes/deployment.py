@@ -144,7 +144,9 @@ def router(loop: Loop, *, own_process: bool) -> APIRouter:
     ) -> Change:
         """Become what an entry of the history was, down to each model's commit."""
         entry = history.choose(loop.recorder.entries, body.number)
-        spec = pinned(entry.spec, entry.revisions, loop.allocation.revision)
+        spec = pinned(
+            entry.spec(loop.state.desired.spec), entry.revisions, loop.allocation.revision
+        )
         if not by_socket(request.scope):
             _refuse_new_trust(loop.state.desired.spec.file, spec.file)
         verb = f"rollback to {entry.number}"
