@@ -38,7 +38,7 @@ def _url(process: ProcessStatus) -> str:
 
 def _bandwidth(pair: PairStatus) -> str:
     size = (pair.bandwidth_bytes or 0) / 1e6
-    return f", {pair.bandwidth_gb_s:g} GB/s for {size:,.1f} MB" if pair.bandwidth_gb_s else ""
+    return f", {pair.bandwidth_gb_s:g} GB/s for {size:,.{1 if size >= 1 else 3}f} MB" if pair.bandwidth_gb_s else ""
 
 
 def status(status: Status) -> str:

@@ -26,7 +26,8 @@ _MOONCAKE = re.compile(rf"\.cpp:[0-9]+\] .*?({'|'.join(map(re.escape, _MOONCAKE_
 _MOONCAKE_DEVICE = re.compile(r"\.cpp:[0-9]+\] RDMA device: ([\w.-]{1,64}), LID")
 
 # UCX prints a table when it first picks a protocol for an operation, and each row names its writer.
-_UCX_ROW = re.compile(r"(\[[^][]{1,80}:[0-9]+:[^][]{1,32}\]) +\|(.*)\|")
+# It pads a pid of under five digits, as a container has.
+_UCX_ROW = re.compile(r"(\[[^][]{1,80}:[0-9]+ *:[^][]{1,32}\]) +\|(.*)\|")
 _UCX_WRITE = re.compile(r"remote memory write by ucp_put.* from ([a-z]+).* to ([a-z]+)")
 _UCX_LANE = re.compile(r"\b([a-z][a-z0-9_]{1,31})/([\w.:-]{1,64})")
 _UCX_TRANSPORTS: dict[str, Transport] = {

@@ -97,3 +97,15 @@ def test_clues_stop_growing():
         return len(repr(vars(heard(*(line for each in tables for line in each), *devices))))
 
     assert size(1100) == size(1400)
+
+
+@pytest.mark.parametrize("writer", ["[host:7    :2]", "[host:5366 :2]", "[host:4194304:2]"])
+def test_ucx_is_understood_however_it_pads_a_pid(writer):
+    clues = Clues()
+    for row in (
+        "| c2ae4e58 intra-node cfg#1 |",
+        "| remote memory write by ucp_put* from host memory to host |",
+        "| 0..inf | zero-copy   | cma/memory |",
+    ):
+        clues.hear(f"[1798280607.781025] {writer}   {row}")
+    assert judge("nixl", "cpu", clues, Clues(), None).transport == "shm"
