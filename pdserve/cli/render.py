@@ -38,7 +38,8 @@ def _url(process: ProcessStatus) -> str:
 
 def _bandwidth(pair: PairStatus) -> str:
     size = (pair.bandwidth_bytes or 0) / 1e6
-    return f", {pair.bandwidth_gb_s:g} GB/s for {size:,.{1 if size >= 1 else 3}f} MB" if pair.bandwidth_gb_s else ""
+    amount = f"{size:,.1f} MB" if size >= 0.1 else f"{size * 1000:.0f} kB"
+    return f", {pair.bandwidth_gb_s:g} GB/s for {amount}" if pair.bandwidth_gb_s else ""
 
 
 def status(status: Status) -> str:

@@ -39,7 +39,8 @@ class Control:
             while self._untold:
                 writer.write(wire.encode(self._untold.popleft()))
             try:
-                with contextlib.suppress(ConnectionError):
+                # Python 3.11 logs a traceback for a handler that is cancelled, as this is at exit.
+                with contextlib.suppress(ConnectionError, asyncio.CancelledError):
                     async for line in reader:
                         if self._writer is writer and (message := _read(line)):
                             await on_message(message)
