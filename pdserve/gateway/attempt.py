@@ -38,7 +38,9 @@ _FAILED = re.compile(rb'^data: \{"error"|"finish_reason": ?\{"type": ?"abort"', 
 
 
 class Attempt:
-    """`on_data` takes the body of a 200. `movable` says whether the call may leave as planned."""
+    """`on_data` takes the body of a 200. `movable` says whether the call may leave as planned, and
+    `gained` whether that body has had any output.
+    """
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class Attempt:
         on_data: Callable[[bytes], None],
         movable: Callable[[], bool],
         on_prefilled: Callable[[], None] = lambda: None,
+        gained: Callable[[], bool] = lambda: True,
     ) -> None:
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self.reply = Fetch(self._first_data, self._reply_ended)
@@ -61,6 +64,7 @@ class Attempt:
         self._on_data = on_data
         self._movable = movable
         self._on_prefilled = on_prefilled
+        self._gained = gained
         self._prefill: Fetch | None = None
         self._prefilled: float | None = None
         self._certain = True  # of its workers
@@ -153,14 +157,20 @@ class Attempt:
 
     def _first_data(self, data: bytes) -> None:
         self.first_data = time.monotonic()
-        self.reply.on_data = self._on_data
         if self.routed:
             self._narrow()
-        elif len(self.lives) == 2:  # the decode has the KV, and needs no more of the prefill
+        relay = self.reply.on_data = self._on_data if self.routed else self._early_data
+        relay(data)
+        self._on_prefilled()
+
+    def _early_data(self, data: bytes) -> None:
+        """Only output shows that the decode has the KV. It may be reporting the prefill's death."""
+        self._on_data(data)
+        if len(self.lives) == 2 and self._gained():
             self._prefilled = self.first_data
             self._quit(self.lives[0])
-        self._on_data(data)
-        self._on_prefilled()
+        if len(self.lives) == 1:
+            self.reply.on_data = self._on_data
 
     def _narrow(self) -> None:
         """smg names the worker that answers. sglang-router names none."""

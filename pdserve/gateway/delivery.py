@@ -96,7 +96,8 @@ class Delivery:
         self._fresh &= not call.generates
         self._mark = self._leg.progress
         on_data = self._relay_on_probation if self._strikes else self._relay
-        attempt = self._attempt = Attempt(self._upstreams, on_data, self._movable, self._prefilled)
+        attempt = Attempt(self._upstreams, on_data, self._movable, self._prefilled, self._gained)
+        self._attempt = attempt
         if router:
             headers, lives = exchange.router_headers() | JSON, self._open(call)
             attempt.route(router, lives, call.method, call.path, headers, self._named(call))
@@ -219,6 +220,9 @@ class Delivery:
             if [life for life in attempt.lives if life.trial.pop(attempt, None)]:
                 self._upstreams.wake()
 
+    def _gained(self) -> bool:
+        return self._leg.progress > self._mark
+
     def _is_opaque(self) -> bool:
         reply = self._exchange.reply
         return reply is not None and not reply.streamed and not self._leg.progress
@@ -274,6 +278,7 @@ class Delivery:
             self._upstreams.probe(life, shun=False)
         wait = _TRIAL_INQUEST_SECONDS if apart else _INQUEST_SECONDS
         if ending == "lost" or await self._upstreams.inquest(lives, wait):
+            self._strikes.explain(lives)
             self._strikes.note_trial(apart if apart and ending != "unreachable" else ())
             await self._hear_supervisor()
             self._judge()

@@ -33,6 +33,11 @@ class Strikes:
         """An attempt broke while `lives` had it."""
         self._breaks.append(lives)
 
+    def explain(self, lives: Collection[WorkerLife]) -> None:
+        """Those that are lost broke that attempt, so a later death of another is not its doing."""
+        if self._breaks and self._breaks[-1] is lives:
+            self._breaks[-1] = [life for life in lives if life.lost] or lives
+
     def note_trial(self, apart: Collection[WorkerLife]) -> None:
         """On these it was the only suspect, and one of its workers was lost."""
         if self._breaks:

@@ -50,6 +50,7 @@ class Directory:
         self._models: dict[str, Model] = {}
         self._lives: dict[tuple[str, int], WorkerLife] = {}
         self._by_model: dict[str, list[WorkerLife]] = {}
+        self._told_apart: set[str] = set()  # names that have meant one model among others
 
     def __iter__(self) -> Iterator[WorkerLife]:
         return iter(self._lives.values())
@@ -58,6 +59,8 @@ class Directory:
         """Returns the lives that it no longer lists."""
         self.document = document
         self._models = {model.name: model for model in document.models}
+        if not document.any_name:
+            self._told_apart.update(self._models)
         before, self._lives, self._by_model = self._lives, {}, {}
         for worker in document.workers:
             life = before.pop((worker.id, worker.life), None) or WorkerLife(worker)
@@ -82,5 +85,6 @@ class Directory:
         models = self.document.models
         if name and (found := self.model(name) or self.model(name.partition(":")[0])):
             return found
-        only = self.document.any_name or (not name and len(models) == 1)
+        any_name = self.document.any_name and name not in self._told_apart
+        only = any_name or (not name and len(models) == 1)
         return models[0] if only and models else None

@@ -1,16 +1,21 @@
 """Picking workers and counting strikes, with no process."""
 
+import asyncio
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from pdserve.gateway.attempt import Attempt
 from pdserve.gateway.dialects import Via
 from pdserve.gateway.flow import picking
 from pdserve.gateway.flow.prompts import PromptOutline
 from pdserve.gateway.flow.ticket import Ticket
 from pdserve.gateway.poison import Convicts, Strikes
-from pdserve.gateway.workers import WorkerLife
-from pdserve.status.gateway import Worker
+from pdserve.gateway.upstreams import Upstreams
+from pdserve.gateway.workers import Directory, WorkerLife
+from pdserve.status.gateway import Document, Model, Worker
 
 
 def life(role="decode", pool="", load=0):
@@ -101,6 +106,36 @@ def test_one_death_is_one_strike_however_often_it_is_met():
     assert strikes.deaths == []
     end(decode)
     assert strikes.deaths == [decode]
+
+
+def test_a_break_stays_with_the_death_that_explained_it():
+    strikes, path = Strikes(), [life("prefill"), life()]
+    strikes.note(path)
+    end(path[1])
+    strikes.explain(path)
+    end(path[0])
+    assert strikes.deaths == [path[1]]
+
+
+@pytest.mark.parametrize(("output", "involved"), [(False, 2), (True, 1)])
+def test_only_output_from_the_decode_clears_the_prefill(output, involved):
+    async def attempt():
+        upstreams = Upstreams(lambda _: None)
+        upstreams.pool.send = lambda *_: None
+        made = Attempt(upstreams, lambda _: None, lambda: True, gained=lambda: output)
+        made.send((life("prefill"), life()), "POST", "/generate", {}, b"{}", alone=False)
+        made.reply.on_data(b"data: {}\n\n")
+        made.end("answered")
+        return made
+
+    assert len(asyncio.run(attempt()).involved) == involved
+
+
+def test_the_name_of_an_unloaded_model_does_not_fall_to_the_one_that_is_left():
+    directory, (kept, gone) = Directory(), (Model(name=x, state="down") for x in ("kept", "gone"))
+    directory.apply(Document(sequence=1, models=(kept, gone)))
+    directory.apply(Document(sequence=2, models=(kept,), any_name=True))
+    assert [directory.resolve(name) for name in ("kept", "other", "gone")] == [kept, kept, None]
 
 
 def test_a_conviction_expires():

@@ -11,7 +11,7 @@ from pdserve.status import gateway as wire
 
 
 @pytest.fixture(scope="module")
-def rig(tmp_path_factory):
+def rig(request, tmp_path_factory):
     """Restarts each worker that dies, as the supervisor would."""
     over = threading.Event()
 
@@ -24,7 +24,7 @@ def rig(tmp_path_factory):
                     rig.start(id_)
 
     folder = tmp_path_factory.mktemp("rig")
-    with Rig(folder, direct=2) as rig, ThreadPoolExecutor(1) as pool:
+    with Rig(folder, **request.param) as rig, ThreadPoolExecutor(1) as pool:
         rig.deaths = []
         healing = pool.submit(heal)
         yield rig
@@ -33,17 +33,24 @@ def rig(tmp_path_factory):
 
 
 @pytest.mark.parametrize("more", [{"stream": False}, {"stream": True, "n": 4}], ids=str)
-def test_it_ends_three_workers_and_none_of_its_neighbours(rig, more):
+@pytest.mark.parametrize(
+    ("rig", "prompt"),
+    [({"direct": 2}, "please <crash> now"), ({"prefill": 1, "decode": 2}, "<crash-prefill> now")],
+    indirect=["rig"],
+    ids=["direct", "prefill"],
+    scope="module",
+)
+def test_it_ends_three_workers_and_none_of_its_neighbours(rig, prompt, more):
     rig.deaths.clear()
     with client_of(rig) as client:
         neighbours = [Asking(rig, client, count=300, stream=n % 2 == 0) for n in range(8)]
         for each in neighbours:
             each.workers()
-        poison = Asking(rig, client, "please <crash> now", **more)
+        poison = Asking(rig, client, prompt, **more)
         assert poison.response().status_code == 422
         assert poison.events[0]["error"]["code"] == "poison_request"
         assert {each.text() for each in neighbours} == {Asking(rig, client, count=300).text()}
-        again = client.post("/v1/completions", json=completion("please <crash> now", **more))
+        again = client.post("/v1/completions", json=completion(prompt, **more))
     assert again.status_code == 422
     assert rig.record(again.headers["x-request-id"]).attempts == ()
     until(lambda: len(rig.deaths) >= 3 and {w.state for w in rig.workers.values()} == {"serving"})
