@@ -32,7 +32,7 @@ def carry_out(admin: AdminClient, ask: Ask, *, dry_run: bool, wait: bool, as_jso
         render.warn_of(change.harm)
     if as_json:
         print_json(change.model_dump(mode="json"))
-    elif not dry_run and change.differences + change.steps:
+    elif not dry_run and any(each.differences + each.steps for each in (foreseen, change)):
         print("done" if wait else "accepted; `pdserve status` shows how far it is")
 
 

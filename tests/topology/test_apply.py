@@ -67,7 +67,7 @@ CASES = {
     "models": {"model": "org/second", "direct": {}},
 }
 # sglang-router cannot serve all three roles, so these get a deployment of their own.
-ROUTER_CASES = {"router.args": "--policy round_robin", "router.implementation": "smg"}
+ROUTER_CASES = {"router.args": "--policy round_robin", "router.implementation": "sglang-router"}
 # These name files that must exist, so their own test sees that nothing restarts.
 TLS_KEYS = ("gateway.tls", "gateway.tls.cert", "gateway.tls.key")
 # The simulated engine ignores these keys, so they differ only beside others.
@@ -169,8 +169,8 @@ def test_a_key_of_the_router_restarts_it_alone():
 
 @pytest.mark.slow
 def test_the_router_can_be_changed_back():
-    with serving(router={"port": 0, "implementation": "smg"}) as (deployment, apply):
-        walk(deployment, apply, {"router.implementation": "sglang-router"})
+    with serving(router={"port": 0, "implementation": "sglang-router"}) as (deployment, apply):
+        walk(deployment, apply, {"router.implementation": "smg"})
 
 
 # Each deployment below starts with values under which what the test waits for would never come.
