@@ -53,6 +53,7 @@ def sample(
     demand = demand or UnmetDemand()
     waiting = demand.for_prefill / len(prefills)
     held_back = 1.0 if demand.for_decode else demand.decode_use
+    backlog = max(demand.prefilling, sum(load.queued for load in prefills))
     return LoadSample(
         at,
         len(prefills),
@@ -60,7 +61,7 @@ def sample(
         # After a move, the backlog stays with the old workers, and is no reason for another.
         statistics.median_low(load.queued for load in prefills) + waiting,
         sum(load.prefill_seconds for load in prefills),
-        max(held_back, _decode_use(decodes, sum(load.queued for load in prefills))),
+        max(held_back, _decode_use(decodes, backlog)),
     )
 
 

@@ -167,6 +167,7 @@ class UnmetDemand(_Value, frozen=True, kw_only=True):
     """What a model's workers cannot see, as it waits at the gateway or was refused there."""
 
     queued: int = 0
+    prefilling: int = 0  # these have a decode's seat, and no KV yet
     for_prefill: int = 0  # requests that wait or were just refused, by the side that has no room
     for_decode: int = 0
     decode_use: float = 0  # of the room that the SLO leaves, from 0 to 1

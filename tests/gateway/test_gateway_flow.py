@@ -215,6 +215,14 @@ def test_a_full_decode_is_named_and_ten_thousand_seats_are_all_used():
     assert (lives[1].load.running, gate.demand(lives, 0).for_decode) == (10_000, 1)
 
 
+def test_seats_that_wait_for_their_prefill_are_no_reason_for_more_decodes():
+    gate, lives = admission(), fleet("prefill", "decode", slots=2)
+    for _ in range(5):
+        gate.arrive(ticket(5), lives, 0)
+    demand = gate.demand(lives, 0)
+    assert (demand.prefilling, demand.for_prefill, demand.for_decode) == (2, 3, 0)
+
+
 def test_requests_for_a_frozen_decode_stop_holding_up_their_prefill():
     gate, lives = admission(), fleet("prefill", "decode")
     flooded(gate, lives)

@@ -177,10 +177,14 @@ class ModelAdmission:
         faded = math.exp((min(self._ticked or now, now) - now) / _REFUSALS_FADE)
         unserved = len(self.queue) + round(self._refused * faded)
         decoding = any(life.load.running for life in lives if life.worker.role == "decode")
+        # Seats that are mostly held for prompts still being read are the prefills' fault.
+        prefilling = sum(x.prefilled is None for x in self._sent if x.watched and len(x.path) == 2)
+        short_of_decode = self._short_of_seats and 2 * prefilling <= len(self._sent)
         return UnmetDemand(
             queued=len(self.queue),
-            for_prefill=0 if self._short_of_seats else unserved,
-            for_decode=unserved if self._short_of_seats else 0,
+            prefilling=prefilling,
+            for_prefill=0 if short_of_decode else unserved,
+            for_decode=unserved if short_of_decode else 0,
             decode_use=self._paces["decode"].use(self._target("decode", now)) if decoding else 0,
         )
 
