@@ -166,7 +166,10 @@ def _too_few(topology: Topology, inventory: Inventory, visible: int, masked: boo
             f"no GPU is visible{mask}{why}\n  Check `nvidia-smi`. With no GPU, `--engine "
             "simulated` rehearses any topology, and `--device cpu` serves a small model."
         )
+    fix = f"GPU ids count from 0 within the visible ones. Use ids up to {visible - 1}."
+    if not any(worker.pinned for worker in topology.workers):
+        fix = "Lower a `count` or a `tp`. `pdserve plan MODEL` lists the layouts that fit."
     return UsageError(
         f"the topology uses GPU {_highest_id(topology)}, but only {visible} are visible{mask}\n"
-        f"  GPU ids count from 0 within the visible ones. Use ids up to {visible - 1}."
+        f"  {fix}"
     )
