@@ -89,5 +89,5 @@ def test_the_pages_on_changes_and_the_admin_api_run(cli, shell):
     url = cli.json("up", path, "--detach")["admin_url"]
     request = blocks(ROOT / "docs/admin.md", "sh")[0].replace("http://127.0.0.1:29001", url)
     printed = shell(blocks(ROOT / "docs/changing.md", "sh")[0] + request)
-    assert printed.count("done\n") == 4
+    assert printed.count("done\n") == 5
     assert '"model_name":"distilbert/distilgpt2","status":"loading"' in printed
