@@ -6,6 +6,7 @@ import importlib
 import os
 import secrets
 import socket
+import threading
 from collections.abc import AsyncIterator
 
 from pdserve.admin import wire
@@ -16,6 +17,9 @@ from pdserve.process.tasks import first_of
 from pdserve.sockets import socket_address
 from pdserve.supervisor.loop import Loop
 from pdserve.topology.model import LOOPBACK, http_url
+
+# FastAPI swaps the process's warning filters as it adds routes, and deployments may share one.
+_BUILDING = threading.Lock()
 
 
 def token() -> str:
@@ -68,8 +72,10 @@ async def _serve(
     from pdserve.admin import app, batches
 
     jobs = batches.service(loop)
+    with _BUILDING:
+        built = app.build(loop, loop.admin_token, jobs, own_process=own_process)
     config = uvicorn.Config(
-        app.build(loop, loop.admin_token, jobs, own_process=own_process),
+        built,
         http="h11",
         ws="none",
         lifespan="off",

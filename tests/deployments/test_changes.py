@@ -360,11 +360,13 @@ def test_a_worker_that_dies_as_it_returns_to_prefill_is_started_afresh(tmp_path,
         up.admin.scale(prefill=1, decode=2)
         with contextlib.ExitStack() as streams:
             occupy(streams, up, "decode-1", 9000)
+            pid = worker(up, "decode-1").pid  # the gateway may move its stream, and end the switch
             up.admin.scale(prefill=2, decode=1, wait=False)
             wait_for(lambda: "becomes prefill-1 | becomes" in causes(up, "decode-1"))
-            os.kill(worker(up, "decode-1").pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
+            wait_for(lambda: pid not in [each.pid for each in up.status().workers])
             wait_for(lambda: not up.status().changes)
-        assert shape(up) == "pr pr de"
+        wait_for(lambda: shape(up) == "pr pr de")
 
 
 def test_a_slow_model_holds_up_no_other_and_cannot_spoil_the_next_start(tmp_path):

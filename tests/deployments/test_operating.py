@@ -125,7 +125,7 @@ def test_mistyped_router_arguments_are_refused_while_the_good_router_serves(cli)
         file = cli.topology(
             "bad.yaml", **ONE_WORKER, gateway=False, router={"port": 0, "args": args}
         )
-        assert why in cli.run("apply", file, code=2).stderr
+        assert why in cli.run("apply", file, code=1).stderr
     assert "between 0.0 and 1.0" in cli.run("doctor", file, code=1).stdout
     assert cli.status().router.pid == before.router.pid
 

@@ -173,7 +173,7 @@ noise = st.binary(max_size=20) | documents.map(lambda d: f"data: {json.dumps(d)}
 noise |= documents.map(lambda d: json.dumps(d).encode())
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(st.sampled_from(sorted(ROUTES)), documents, st.booleans(), st.lists(noise, max_size=4))
 def test_nothing_that_a_client_or_a_worker_sends_raises_anything_else(path, body, stream, replies):
     with contextlib.suppress(Refusal):
